@@ -1,0 +1,31 @@
+"""The errors that reach users as one line, and the phrases they share."""
+
+from collections.abc import Iterable
+
+
+class ConvlibError(Exception):
+    """A fault that the user can mend. The message is one line: the cause, then the remedy."""
+
+
+class BadValues(ConvlibError):
+    """A tile holds values that cannot be encoded. The message is a predicate, such as "holds NaN or infinity".
+
+    Operations do not know their tensor's name, so the build puts it in front.
+    """
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> ConvlibError:
+    """The error for a misspelt name, with the nearest known one."""
+    from difflib import get_close_matches
+
+    choices = {choice.lower(): choice for choice in known}
+    nearest = get_close_matches(name.lower(), choices, n=1)
+    hint = f"Did you mean {choices[nearest[0]]!r}?" if nearest else f"Choose from: {some(choices.values(), 24)}."
+    return ConvlibError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    names = list(names)
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

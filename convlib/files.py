@@ -1,0 +1,151 @@
+"""Files that weights are read from. A read gives the bytes that were planned from, or fails."""
+
+import hashlib
+import json
+import os
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from threading import Event
+from typing import Any, Self
+
+from xxhash import xxh3_64_hexdigest
+
+from convlib.cache import remembered
+from convlib.errors import ConvlibError
+
+# A file this young could change again without moving its timestamps, on file systems with coarse clocks.
+SETTLE_NS = 2_000_000_000
+CHUNK = 1 << 20
+
+
+class SourceFile(ABC):
+    """A read-only run of bytes. Implementations hold no open handle, so they pickle and never run out of them."""
+
+    name: str
+    """What messages call the file."""
+    size: int
+    identity: str | None
+    """Equal identities mean equal bytes. None when nothing short of reading can tell."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill the whole buffer."""
+
+    def read_runs(self, offsets: list[int], buffer: memoryview) -> None:
+        """Fill equal parts of the buffer, one from each offset."""
+        length = len(buffer) // len(offsets)
+        for index, offset in enumerate(offsets):
+            self.read_into(offset, buffer[index * length : (index + 1) * length])
+
+    @property
+    def local_path(self) -> Path | None:
+        """Where the file lies on this machine, if it does."""
+        return None
+
+    @property
+    def cheap_to_reread(self) -> bool:
+        """Whether a digest is worth a second read."""
+        return True
+
+    def wait_until_ready(self, cancelled: Event) -> None:  # noqa: B027
+        """Block until reads can start, or `cancelled` is set."""
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise if the file is no longer the one that was planned from."""
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        buffer = bytearray(self.size - offset if size is None else size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_text(self) -> str:
+        try:
+            return self.read().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ConvlibError(f"{self.name} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+
+    def read_json(self) -> dict[str, Any]:
+        try:
+            value = json.loads(self.read())
+        except (ValueError, RecursionError) as error:
+            raise ConvlibError(f"{self.name} is not valid JSON: {error}.") from None
+        if not isinstance(value, dict):
+            raise ConvlibError(f"{self.name} must hold a JSON object.")
+        return value
+
+    @cached_property
+    def _known(self) -> dict[str, str]:
+        return {}
+
+    def sha256(self) -> str:
+        """The whole file's SHA-256, taken once for each identity."""
+        if "sha256" not in self._known:
+            digest = remembered("sha256", self.identity, self._sha256) if self.identity else self._sha256()
+            self._known["sha256"] = digest.hex()
+        return self._known["sha256"]
+
+    def _sha256(self) -> bytes:
+        return self.hash_range(hashlib.sha256(), 0, self.size).digest()
+
+    def hash_range(self, hasher: Any, start: int, stop: int) -> Any:
+        """Feed a range to a hasher, and return the hasher."""
+        buffer = memoryview(bytearray(min(CHUNK, stop - start)))
+        for offset in range(start, stop, CHUNK):
+            chunk = buffer[: stop - offset]
+            self.read_into(offset, chunk)
+            hasher.update(chunk)
+        return hasher
+
+
+def stamp(status: os.stat_result) -> tuple[int, ...]:
+    """What moves when a file changes. With ctime and inode, `cp -p` cannot hide a change."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+@dataclass(eq=False)
+class LocalFile(SourceFile):
+    path: Path
+    name: str
+    size: int
+    identity: str | None
+    seen: tuple[int, ...]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        status = path.stat()
+        settled = time.time_ns() - status.st_ctime_ns > SETTLE_NS
+        identity = xxh3_64_hexdigest(repr((str(path), stamp(status))).encode()) if settled else None
+        return cls(path, path.name, status.st_size, identity, stamp(status))
+
+    @property
+    def local_path(self) -> Path:
+        return self.path
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.read_runs([offset], buffer)
+
+    def read_runs(self, offsets: list[int], buffer: memoryview) -> None:
+        length = len(buffer) // len(offsets)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            for index, offset in enumerate(offsets):
+                rest = buffer[index * length : (index + 1) * length]
+                while rest:
+                    count = os.preadv(descriptor, [rest], offset)
+                    if not count:
+                        raise self._changed()
+                    rest, offset = rest[count:], offset + count
+            if stamp(os.fstat(descriptor)) != self.seen:
+                raise self._changed()
+        finally:
+            os.close(descriptor)
+
+    def check_unchanged(self) -> None:
+        if not self.path.exists() or stamp(self.path.stat()) != self.seen:
+            raise self._changed()
+
+    def _changed(self) -> ConvlibError:
+        return ConvlibError(f"{self.path} changed while it was being read. Run again once it is complete.")

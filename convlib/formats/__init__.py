@@ -1,0 +1,1 @@
+"""The byte layouts of files. Nothing here knows a model."""

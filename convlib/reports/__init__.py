@@ -1,0 +1,1 @@
+"""Reports on models and outputs: inspect and verify."""

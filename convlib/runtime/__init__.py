@@ -1,0 +1,1 @@
+"""Running a model that is larger than memory, one tensor at a time."""

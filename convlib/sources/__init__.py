@@ -1,0 +1,1 @@
+"""Folders, Hub repositories, adapters and quantized checkpoints, each read into a Model."""

@@ -1,0 +1,104 @@
+"""Reading a listing of files into a Model, from headers alone. Where the files lie is the caller's business."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import PurePosixPath
+
+from convlib.errors import ConvlibError, some
+from convlib.files import SourceFile
+from convlib.formats.safetensors import Header, Incomplete, read_header
+from convlib.formats.shards import INDEX
+from convlib.model import Model, Origin
+from convlib.tensor.stored import Stored
+
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+# Weights in any format, their indexes, and downloads in progress.
+NOT_SIDE_FILES = (
+    *PICKLES,
+    *(".safetensors", ".index.json", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".npz", ".tflite"),
+    *(".incomplete", ".part", ".aria2", ".crdownload", ".lock", ".tmp"),
+)
+SIDE_FOLDERS = ("additional_chat_templates",)
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapters.safetensors")
+SHARD_NAME = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
+
+
+def is_side_file(path: str) -> bool:
+    parts = PurePosixPath(path).parts
+    placed = len(parts) == 1 or (len(parts) == 2 and parts[0] in SIDE_FOLDERS)
+    return placed and not parts[-1].startswith(".") and not path.endswith(NOT_SIDE_FILES) and path != "config.json"
+
+
+def read_checkpoint(
+    origin: Origin, listing: Mapping[str, SourceFile], header_of: Callable[[SourceFile], Header] = read_header
+) -> Model:
+    """`listing` holds the files by relative path."""
+    weight_map = read_index(listing)
+    paths = weight_paths(origin, listing, weight_map)
+    tensors: dict[str, Stored] = {}
+    metadata: dict[str, str] = {}
+    for path in paths:
+        header = header_of(listing[path])
+        if repeated := sorted(header.tensors.keys() & tensors.keys()):
+            other = tensors[repeated[0]].file.name
+            raise ConvlibError(f"{repeated[0]} is in both {other} and {path}. Remove the file that does not belong.")
+        tensors |= header.tensors
+        metadata |= header.metadata
+    for name, path in weight_map.items():
+        if name not in tensors:
+            raise ConvlibError(f"The index puts {name} in {path}, which does not hold it. Download both again.")
+    if not tensors:
+        raise ConvlibError(f"{origin.name} holds no tensors.")
+    strays = sorted(path for path in listing if path.endswith(".safetensors") and "/" not in path and path not in paths)
+    return Model(
+        origin,
+        config=listing["config.json"].read_json() if "config.json" in listing else {},
+        tensors=tensors,
+        files={path: listing[path] for path in sorted(listing) if is_side_file(path)},
+        weight_files=tuple(listing[path] for path in paths),
+        metadata=metadata,
+        notes=(f"Not part of the checkpoint, so not read: {some(strays)}.",) if strays else (),
+    )
+
+
+def read_index(listing: Mapping[str, SourceFile]) -> dict[str, str]:
+    """Each tensor's file, or nothing if there is no index."""
+    indexes = sorted(path for path in listing if path.endswith(".safetensors.index.json") and "/" not in path)
+    if not indexes:
+        return {}
+    if INDEX not in indexes and len(indexes) > 1:
+        raise ConvlibError(f"There are several indexes: {some(indexes)}. Keep the one to convert.")
+    index = INDEX if INDEX in indexes else indexes[0]
+    weight_map = listing[index].read_json().get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(path, str) for path in weight_map.values()):
+        raise ConvlibError(f"{index} has no weight_map of tensor names to files. Download it again.")
+    for path, name in {path: name for name, path in weight_map.items()}.items():
+        if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
+            raise ConvlibError(f"{index} puts {name} in {path!r}, outside the model's folder, which is not read.")
+    return {name: path.removeprefix("./") for name, path in weight_map.items()}
+
+
+def weight_paths(origin: Origin, listing: Mapping[str, object], weight_map: Mapping[str, str]) -> list[str]:
+    """The files that make up the checkpoint. Raises Incomplete if one is missing."""
+    paths = set(weight_map.values()) or _unindexed(origin, listing)
+    if missing := sorted(paths - listing.keys()):
+        raise Incomplete(f"{origin.name} lacks {some(missing)}. Download it, or set `wait` if it is on its way.")
+    return sorted(paths)
+
+
+def _unindexed(origin: Origin, listing: Mapping[str, object]) -> set[str]:
+    found = {path for path in listing if path.endswith(".safetensors") and "/" not in path}
+    if not found:
+        if pickles := sorted(path for path in listing if path.endswith(PICKLES)):
+            raise ConvlibError(
+                f"{origin.name} has only pickled weights ({some(pickles, 2)}), which can run code and are not read. "
+                "Load it in transformers and call save_pretrained to get safetensors."
+            )
+        raise Incomplete(f"{origin.name} holds no .safetensors file.")
+    # Loaders read model*.safetensors alone, so a consolidated copy or an adapter beside them is not part of it.
+    found = {path for path in found if path.startswith("model")} or found & set(ADAPTER_WEIGHTS) or found
+    for match in filter(None, [SHARD_NAME.fullmatch(path) for path in sorted(found)]):
+        stem, number, total = match.groups()
+        if int(total) <= 100_000 and f"{stem}-{0:0{len(number)}d}-of-{total}.safetensors" not in found:
+            found |= {f"{stem}-{n:0{len(number)}d}-of-{total}.safetensors" for n in range(1, int(total) + 1)}
+    return found

@@ -1,0 +1,43 @@
+"""Where a model lies, as users name it: a path or a Hub id."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from convlib.errors import ConvlibError
+from convlib.model import Model
+from convlib.sources.folder import read_local
+
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?(?::([\w./-]+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Location:
+    """Either `path`, or `repository` with an optional revision and subfolder: `owner/name@revision:subfolder`."""
+
+    path: Path | None = None
+    repository: str | None = None
+    revision: str | None = None
+    subfolder: str | None = None
+
+    @classmethod
+    def parse(cls, text: str, base: Path) -> Self:
+        """A path that exists wins over a Hub id. Relative paths start at `base`."""
+        path = Path(os.path.abspath(base / os.path.expanduser(text)))
+        match = HUB_ID.fullmatch(text)
+        if match and not path.exists() and not text.endswith((".safetensors", ".gguf")):
+            return cls(None, *match.groups())
+        return cls(path)
+
+    def __str__(self) -> str:
+        suffix = (f"@{self.revision}" if self.revision else "") + (f":{self.subfolder}" if self.subfolder else "")
+        return str(self.path) if self.path else f"{self.repository}{suffix}"
+
+
+def open_model(location: Location, *, wait: bool = False, stream: bool = False) -> Model:
+    """The model as stored, from headers alone."""
+    if location.path:
+        return read_local(location.path)
+    raise ConvlibError(f"{location} is not a folder or file.")

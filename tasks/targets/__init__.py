@@ -1,0 +1,1 @@
+"""One plugin for each target, written against the same API as any other plugin."""
