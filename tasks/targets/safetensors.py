@@ -1,0 +1,30 @@
+"""The `safetensors` target: the model merged, cast or resharded, in the layout that transformers loads."""
+
+from convlib.artifact import Plan, json_artifact
+from convlib.formats.shards import INDEX, sharded
+from convlib.model import Model
+from convlib.sources.config import repaired_config, with_dtype
+from convlib.tasks.side_files import side_files
+from convlib.tasks.target import Options, Target
+from convlib.tensor.cast import cast
+from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
+
+
+class Safetensors(Target):
+    def plan(self, model: Model, options: Options) -> Plan:
+        tensors, config = dict(model.tensors), repaired_config(model)
+        if options.dtype:
+            dtype = SHORT_NAMES[options.dtype]
+            tensors |= {name: cast(tensor, dtype) for name, tensor in tensors.items() if tensor.dtype in FLOATS}
+            config = with_dtype(config, dtype)
+        totals = {"total_parameters": sum(tensor.size for tensor in tensors.values())}
+        # mlx-lm's `format` tells its loader that names and norms are already its own, so the source's is kept.
+        metadata = {"format": str(model.metadata.get("format", "pt"))}
+        artifacts = [*sharded(tensors, options.shard_size, metadata, totals), *side_files(model)]
+        if model.config:
+            artifacts.append(json_artifact("config.json", config, last=True))
+        return Plan(
+            artifacts,
+            provenance={"dtype": options.dtype},
+            claims=("model*.safetensors", INDEX),
+        )
