@@ -1,0 +1,63 @@
+"""Handing out working memory. What is in use and what is kept for reuse never exceed the budget together."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Condition
+
+import numpy as np
+
+from convlib.errors import ConvlibError
+
+MIB = 1 << 20
+DEFAULT_MEMORY = 512 * MIB
+# Python, the plan, Numba with its kernels, and read-ahead.
+RESERVED = 320 * MIB
+LEAST_BUDGET = 16 * MIB
+LEAST_MEMORY = 256 * MIB
+# Larger work mostly allocates for itself, so an arena would count twice.
+LARGEST_ARENA = 64 * MIB
+
+
+def tile_budget(memory: int) -> int:
+    """What tiles may take of a cap on the whole process."""
+    if memory < LEAST_MEMORY:
+        raise ConvlibError(f"memory is {memory:,} bytes, but Python and the kernels need more. Give at least 256M.")
+    return max(memory - RESERVED, LEAST_BUDGET)
+
+
+class MemoryGate:
+    """Callers enter one at a time, in their own order, so that small tiles cannot starve a large one."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._used = 0
+        self._idle: list[np.ndarray] = []
+        self._changed = Condition()
+
+    @contextmanager
+    def hold(self, size: int) -> Iterator[np.ndarray | None]:
+        """Wait for room, and lend an arena of at least that size. `size` must be within the budget."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._used + size <= self._budget)
+            arena = self._arena(size)
+            held = size if arena is None else len(arena)
+            self._used += held
+        try:
+            yield arena
+        finally:
+            with self._changed:
+                self._used -= held
+                if arena is not None:
+                    self._idle.append(arena)
+                self._changed.notify_all()
+
+    def _arena(self, size: int) -> np.ndarray | None:
+        # The last one returned is likeliest to be in this core's cache.
+        for index in reversed(range(len(self._idle))):
+            if len(self._idle[index]) >= size:
+                return self._idle.pop(index)
+        # All are too small. One gives way to the new arena, and more do if the budget demands it.
+        del self._idle[:1]
+        while self._used + size + sum(map(len, self._idle)) > self._budget:
+            self._idle.pop()
+        return np.empty(size, np.uint8) if size <= LARGEST_ARENA else None
