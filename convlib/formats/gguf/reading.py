@@ -1,0 +1,156 @@
+"""Reading any GGUF file's header. It is validated once, as strictly as ggml does, and trusted afterwards."""
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from convlib.errors import ConvlibError
+from convlib.files import SourceFile
+from convlib.formats.gguf.tensors import ALIGNMENT, ALIGNMENT_KEY, MAX_AXES, TYPES, GgufTensor
+from convlib.formats.gguf.values import KINDS, LENGTH, STRUCT_CODES, Value
+from convlib.formats.safetensors import LFS_POINTER, MAX_HEADER, Incomplete
+from convlib.tensor.stored import Stored
+
+MAGIC = b"GGUF"
+MAX_ENTRIES = 200_000
+MAX_STRINGS = 4_000_000
+FIRST_READ = 1 << 16
+TYPE_NAMES = {kind.id: name for name, kind in TYPES.items()}
+
+
+@dataclass(frozen=True)
+class Header:
+    version: int
+    metadata: dict[str, Value]
+    tensors: dict[str, GgufTensor]
+    """In the order of their bytes. The `data` of each is Stored."""
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A decoded value."""
+        return self.metadata[key].decode() if key in self.metadata else default
+
+
+def read_header(file: SourceFile) -> Header:
+    cursor = _Cursor(file)
+    if cursor.take(len(MAGIC)) != MAGIC:
+        if cursor.buffer.startswith(LFS_POINTER):
+            raise Incomplete(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+        raise ConvlibError(f"{file.name} is not GGUF: it does not start with those four letters.")
+    version, tensor_count, key_count = cursor.numbers("IQQ")
+    if version not in (2, 3):
+        kind = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
+        raise ConvlibError(f"{file.name} is {kind}. Only little-endian versions 2 and 3 are read.")
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise cursor.damaged(f"lists {tensor_count:,} tensors and {key_count:,} keys, over {MAX_ENTRIES:,}")
+    metadata: dict[str, Value] = {}
+    for _ in range(key_count):
+        key = cursor.new_name(metadata)
+        metadata[key] = cursor.value(key)
+    entries: dict[str, tuple[int, ...]] = {}
+    for _ in range(tensor_count):
+        name = cursor.new_name(entries)
+        (axes,) = cursor.numbers("I")
+        if axes > MAX_AXES:
+            raise cursor.damaged(f"gives {name} {axes:,} axes, over {MAX_AXES}")
+        entries[name] = cursor.numbers(f"{axes}QIQ")
+    return Header(version, metadata, _tensors(cursor, entries, _alignment(cursor, metadata)))
+
+
+class _Cursor:
+    """A place in a header whose length is unknown until all of it has been read."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self.file = file
+        self.buffer = bytearray()
+        self.at = 0
+        self.strings = 0
+
+    def damaged(self, fault: str) -> ConvlibError:
+        return ConvlibError(f"{self.file.name} {fault}. Download it again.")
+
+    def reach(self, stop: int) -> None:
+        held = len(self.buffer)
+        if stop > MAX_HEADER:
+            raise self.damaged(f"claims a header of {stop:,} bytes or more, over 100 MB")
+        if stop > self.file.size:
+            raise Incomplete(f"{self.file.name} ends inside its header. Download it again.")
+        if stop > held:
+            self.buffer += self.file.read(held, min(max(stop, 2 * held, FIRST_READ), self.file.size) - held)
+
+    def take(self, size: int) -> bytes:
+        self.reach(self.at + size)
+        self.at += size
+        return bytes(self.buffer[self.at - size : self.at])
+
+    def numbers(self, codes: str) -> tuple[int, ...]:
+        return struct.unpack("<" + codes, self.take(struct.calcsize("<" + codes)))
+
+    def new_name(self, seen: dict[str, Any]) -> str:
+        name = self.take(*self.numbers("Q")).decode(errors="surrogateescape")
+        if not name or not name.isprintable():
+            raise self.damaged(f"has the malformed name {name!r:.60}")
+        if name in seen:
+            raise self.damaged(f"lists {name} twice")
+        return name
+
+    def kind(self, key: str, known: tuple[str, ...]) -> str:
+        (number,) = self.numbers("I")
+        if number >= len(KINDS) or KINDS[number] not in known:
+            raise self.damaged(f"gives {key} the value type {number}, which ggml does not read there")
+        return KINDS[number]
+
+    def value(self, key: str) -> Value:
+        kind = item = self.kind(key, KINDS)
+        start, length = self.at, 1
+        if kind == "array":
+            item, (length,) = self.kind(key, ("string", *STRUCT_CODES)), self.numbers("Q")
+        if item == "string":
+            self.skip_strings(length)
+        else:
+            self.at += length * struct.calcsize("<" + STRUCT_CODES[item])
+        size, self.at = self.at - start, start
+        return Value(kind, self.take(size))
+
+    def skip_strings(self, count: int) -> None:
+        self.strings += count
+        if self.strings > MAX_STRINGS:
+            raise self.damaged(f"lists {self.strings:,} strings, over {MAX_STRINGS:,}")
+        at, buffer, unpack = self.at, self.buffer, LENGTH.unpack_from
+        for _ in range(count):
+            if at + 8 > len(buffer):
+                self.reach(at + 8)
+            at += 8 + unpack(buffer, at)[0]
+        self.at = at
+
+
+def _alignment(cursor: _Cursor, metadata: dict[str, Value]) -> int:
+    value = metadata.get(ALIGNMENT_KEY)
+    if value is None:
+        return ALIGNMENT
+    if value.kind != "u32" or value.decode().bit_count() != 1:
+        raise cursor.damaged(f"has a {ALIGNMENT_KEY} that is not a u32 power of two")
+    return value.decode()
+
+
+def _tensors(cursor: _Cursor, entries: dict[str, tuple[int, ...]], alignment: int) -> dict[str, GgufTensor]:
+    file, tensors = cursor.file, {}
+    start = end = cursor.at + -cursor.at % alignment
+    for name, (*lengths, number, offset) in entries.items():
+        if number not in TYPE_NAMES:
+            raise ConvlibError(f"{name} in {file.name} has the ggml type {number}, which convlib does not know.")
+        type_name, shape = TYPE_NAMES[number], tuple(reversed(lengths))
+        kind, columns = TYPES[type_name], lengths[0] if lengths else 1
+        if columns % kind.block_size:
+            raise cursor.damaged(f"gives {name} rows of {columns:,}, which are not whole blocks of {type_name}")
+        end += -end % alignment
+        if start + offset != end:
+            raise cursor.damaged(f"puts {name} at offset {offset:,}, where {end - start:,} is due")
+        if kind.block_size == 1:
+            data = Stored(shape, type_name, file, end, name)
+        else:
+            data = Stored((*shape[:-1], kind.row_bytes(columns)), "U8", file, end, name)
+        end += data.nbytes
+        if end > file.size:
+            raise Incomplete(f"{file.name} is shorter than its header says, from {name} on. Download it again.")
+        tensors[name] = GgufTensor(type_name, shape, data)
+    return tensors
