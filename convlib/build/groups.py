@@ -46,7 +46,9 @@ class Group:
 
     def too_large(self, weight: int) -> ConvlibError:
         needed = -(-(weight + RESERVED) // MIB)
-        return ConvlibError(f"{self.writes[0].name} cannot be computed in smaller tiles. Set memory to {needed}M or more.")
+        return ConvlibError(
+            f"{self.writes[0].name} cannot be computed in smaller tiles. Set memory to {needed}M or more."
+        )
 
 
 def group_writes(writes: Sequence[Write], budget: int) -> list[Group]:

@@ -58,7 +58,9 @@ def check_room(needs: Mapping[Path, int]) -> None:
         disks[device] = first, total + size
     for folder, size in disks.values():
         if size > (free := shutil.disk_usage(nearest_existing(folder)).free):
-            raise ConvlibError(f"{folder} needs {size:,} bytes of disk, and {free:,} are free. Make room or go elsewhere.")
+            raise ConvlibError(
+                f"{folder} needs {size:,} bytes of disk, and {free:,} are free. Make room or go elsewhere."
+            )
 
 
 def nearest_existing(path: Path) -> Path:

@@ -63,7 +63,9 @@ class _Stream:
         """Compute and write one tile. Returns its bytes."""
         tile = Tile(arena)
         try:
-            results = [self._compute(tile, write, box) for write, (_, box) in zip(self.group.writes, needs, strict=True)]
+            results = [
+                self._compute(tile, write, box) for write, (_, box) in zip(self.group.writes, needs, strict=True)
+            ]
         except BaseException:
             self.skip(number)
             raise

@@ -40,7 +40,9 @@ class FileRecord(Struct, frozen=True):
     def made(self) -> tuple[Made, ...]:
         """The segments with their offsets."""
         offsets = accumulate((size for _, size, _ in self.segments), initial=0)
-        return tuple(Made(name, at, size, digest) for (name, size, digest), at in zip(self.segments, offsets, strict=False))
+        return tuple(
+            Made(name, at, size, digest) for (name, size, digest), at in zip(self.segments, offsets, strict=False)
+        )
 
 
 class Provenance(Struct, frozen=True):

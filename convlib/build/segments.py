@@ -18,7 +18,9 @@ class Segment:
 
 
 def lay_out(artifact: Artifact) -> list[Segment]:
-    slots = [part if isinstance(part, Slot) else Slot("", Constant((len(part),), "U8", part)) for part in artifact.parts]
+    slots = [
+        part if isinstance(part, Slot) else Slot("", Constant((len(part),), "U8", part)) for part in artifact.parts
+    ]
     slots = [slot for slot in slots if slot.name or slot.tensor.nbytes]
     offsets = accumulate((slot.tensor.nbytes for slot in slots), initial=0)
     return [Segment(slot.name, offset, slot.tensor, slot.piece) for slot, offset in zip(slots, offsets, strict=False)]

@@ -109,12 +109,12 @@ class Survey:
                 state.made[segment] = _refreshed(segment, made)
 
     def _find_copies(self, state: FileState, donors: Mapping[str, list[tuple[Path, Made]]]) -> None:
+        literals = {made.formula for _, made in donors.get("", ())}
         for segment in state.segments:
             if segment in state.made:
                 continue
             if not segment.name:
-                same = any(made.formula == segment.tensor.formula for _, made in donors.get("", ())[:1000])
-                state.causes[segment] = "" if same else "its header or text changed"
+                state.causes[segment] = "" if segment.tensor.formula in literals else "its header or text changed"
                 continue
             state.causes[segment] = f"{segment.name} is new"
             for file, made in donors.get(segment.name, ()):

@@ -1,0 +1,52 @@
+"""Where faults become one line, and signals become an exit."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from convlib.errors import ConvlibError
+
+before_exit: list[Callable[[], None]] = []
+"""What a signal must undo, such as a hidden cursor."""
+
+
+@contextmanager
+def system_faults() -> Iterator[None]:
+    """A full disk or a denied permission is the user's to mend, like any other ConvlibError."""
+    try:
+        yield
+    except OSError as error:
+        place = f": {error.filename}" if error.filename else ""
+        raise ConvlibError(
+            f"{error.strerror or error}{place}. Mend that and run again; finished work is kept."
+        ) from error
+
+
+def one_line(text: object) -> str:
+    """Names from files may hold anything, and must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(text))
+
+
+def exit_on_signals() -> None:
+    """A build survives being killed at any point, so the quickest stop is also a safe one."""
+
+    def stop(number: int, _: object) -> None:
+        for undo in before_exit:
+            undo()
+        os.write(2, b"Stopped. Finished work is kept; run the same command to go on.\n")
+        exit_now(128 + number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Skip the interpreter's teardown, which takes a tenth of a second once Numba is loaded."""
+    for stream in (sys.stdout, sys.stderr):
+        # A signal may arrive in the middle of a write, and a pipe may be closed.
+        with suppress(OSError, RuntimeError):
+            stream.flush()
+    os._exit(status)

@@ -1,0 +1,191 @@
+"""The doit loader: a dodo.py's own tasks, and those of the recipes.toml beside it. It plans only what is selected."""
+
+import fnmatch
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from doit import doit_cmd
+from doit.cmd_base import DodoTaskLoader
+from doit.task import Task
+
+from convlib.build.receipts import STATE
+from convlib.errors import ConvlibError, some, unknown
+from convlib.tasks import boundary
+from convlib.tasks.graph import BuildTask, action, as_doit_error, job_tasks, unplanned_task
+from convlib.tasks.keys import Given, Settings, declared
+from convlib.tasks.recipes import RECIPES, Recipe, Variant, given, read_recipes
+from convlib.tasks.reporter import Reporter
+from convlib.tasks.run import Run
+from convlib.tasks.selection import Catalogue, recipe_keys
+
+VERBS = ("convert", "inspect", "verify")
+
+
+class RecipeLoader(DodoTaskLoader):
+    def setup(self, opt_values: Any) -> None:
+        # doit moves to dodo.py's folder. Paths on the command line start where the user is.
+        self._typed_in = Path.cwd()
+        self._options = opt_values
+        self._reporter = Reporter(sys.stdout)
+        super().setup(opt_values)
+
+    def load_doit_config(self) -> dict[str, Any]:
+        # Two runs at once can share sqlite3, and doit's default backend they cannot.
+        ours = {"backend": "sqlite3", "dep_file": ".doit.db", "par_type": "thread", "reporter": self._reporter}
+        return ours | super().load_doit_config()
+
+    def load_tasks(self, cmd: Any, pos_args: Sequence[str]) -> list[Task]:
+        own = super().load_tasks(cmd, pos_args)
+        with as_doit_error():
+            tasks = self._recipe_tasks(cmd, own)
+        if cmd.get_name() in ("forget", "clean"):
+            _forget_receipts_too(cmd.dep_manager, tasks)
+        return [*own, *tasks]
+
+    def _recipe_tasks(self, cmd: Any, own: Sequence[Task]) -> list[Task]:
+        command, selected = cmd.get_name(), list(cmd.sel_tasks or ())
+        recipes = read_recipes(Path.cwd() / RECIPES)
+        if (
+            not selected
+            and not own
+            and (cmd.execute_tasks or command == "forget")
+            and not self._options.get("forget_all")
+        ):
+            raise ConvlibError(
+                f"Name a task, such as convert:{next(iter(recipes), 'NAME')}. `doit list` shows them all."
+            )
+        catalogue = Catalogue(recipes, self._overrides(recipes, own))
+        wanted = _wanted(selected, own)
+        # Other tasks of dodo.py may depend on recipes, and doit wants every dependency to exist.
+        needed = [name for task in own for name in (*task.task_dep, *task.setup_tasks) if _is_ours(name)]
+        everything = not selected and not cmd.execute_tasks
+        names = [f"{verb}:{recipe}" for recipe in recipes for verb in VERBS] if everything else [*wanted, *needed]
+
+        planned = [each for name in wanted if _needs_plan(command, name) for each in catalogue.select(_subject(name))]
+        run = Run([] if everything else list(dict.fromkeys(planned)), writing=cmd.execute_tasks)
+        if cmd.execute_tasks:
+            self._begin(run)
+        tasks: dict[str, Task] = {task.name: task for job in run.jobs for task in job_tasks(run, job)}
+        if everything and command == "list" and (self._options["subtasks"] or self._options["status"]):
+            tasks |= {task.name: task for task in _tasks_at_hand(catalogue)}
+        for name in names:
+            for task in _named_tasks(catalogue, name):
+                tasks.setdefault(task.name, task)
+        if not own or command == "info":
+            known = [*tasks, *(task.name for task in own)]
+            for name in selected:
+                if name not in known and "*" not in name:
+                    raise unknown("task", name, [*known, *(f"{verb}:{recipe}" for recipe in recipes for verb in VERBS)])
+        return list(tasks.values())
+
+    def _overrides(self, recipes: Mapping[str, Recipe], own: Sequence[Task]) -> dict[str, Given]:
+        variables = given(doit_cmd._CMDLINE_VARS or {}, self._typed_in)
+        if not own or not variables:
+            return variables
+        # The other tasks may read variables of their own. One that looks like a key is ours, if misspelt.
+        keys = [*declared(Settings), *recipe_keys(recipes)]
+        return {name: value for name, value in variables.items() if get_close_matches(name, keys, cutoff=0.75)}
+
+    def _begin(self, run: Run) -> None:
+        self._reporter.run = run
+        if not run.jobs:
+            return
+        if self._options["par_type"] != "thread":
+            run.close()
+            raise ConvlibError("Recipes run on threads. Leave out -P, and set `jobs` or `scheduler` for more cores.")
+        self._options["num_process"] = self._options["num_process"] or run.threads
+        boundary.exit_on_signals()
+
+
+def _is_ours(name: str) -> bool:
+    verb, _, subject = name.partition(":")
+    return verb in VERBS and bool(subject)
+
+
+def _subject(name: str) -> str:
+    return name.split(":")[1]
+
+
+def _needs_plan(command: str, name: str) -> bool:
+    return name.startswith("convert:") and (command not in ("clean", "forget") or name.count(":") > 1)
+
+
+def _wanted(selected: Sequence[str], own: Sequence[Task]) -> list[str]:
+    """Our tasks among the selected ones and all that those depend on."""
+    tasks = {task.name: task for task in own}
+    reached = list(selected or tasks)
+    for name in reached:
+        for task in (tasks[match] for match in fnmatch.filter(tasks, name)):
+            reached += [other for other in (*task.task_dep, *task.setup_tasks, *task.wild_dep) if other not in reached]
+    return [name for name in reached if _is_ours(name) and name not in tasks]
+
+
+def _tasks_at_hand(catalogue: Catalogue) -> Iterator[Task]:
+    """The pieces of each variant that has a local source or has been started. The rest would need the network."""
+    for variant in (each for recipe in catalogue.recipes for each in catalogue.variants(recipe)):
+        source = variant.settings.source.path
+        if (variant.folder / STATE).is_dir() or (source and source.exists() and not variant.settings.wait):
+            try:
+                run = Run([variant], writing=False)
+            except ConvlibError as error:
+                print(f"convert:{variant.name} cannot be planned: {boundary.one_line(error)}", file=sys.stderr)
+            else:
+                yield from job_tasks(run, run.jobs[0])
+
+
+def _named_tasks(catalogue: Catalogue, name: str) -> Iterator[Task]:
+    verb, subject = name.split(":")[:2]
+    variants = catalogue.select(subject)
+    if verb == "inspect":
+        for title, variant in (
+            {each.name: each for each in variants} if "*" in subject else {subject: variants[0]}
+        ).items():
+            yield BuildTask(f"inspect:{title}", action(None, partial(_inspect, variant)), doc="describe the source")
+        return
+    for variant in variants:
+        if verb == "convert":
+            yield unplanned_task(variant)
+        else:
+            yield BuildTask(
+                f"verify:{variant.name}", action(None, partial(_verify, variant)), doc="check the built files"
+            )
+    members = [f"{verb}:{variant.name}" for variant in variants]
+    if f"{verb}:{subject}" not in members and "*" not in subject:
+        folders = [variant.folder for variant in variants] if verb == "convert" else []
+        yield BuildTask(f"{verb}:{subject}", None, folders, task_dep=members, doc=some(members))
+
+
+def _inspect(variant: Variant) -> None:
+    from convlib.reports.inspect import inspect
+
+    if inspect(variant.settings.source, as_json=False):
+        raise ConvlibError(f"{variant.settings.source} is inconsistent.")
+
+
+def _verify(variant: Variant) -> None:
+    from convlib.tasks.verify import verify
+
+    if verify(variant.folder, source=None, as_json=False, html=None, memory=variant.settings.memory):
+        raise ConvlibError(f"{variant.folder} failed verification. `doit convert:{variant.name}` repairs it.")
+
+
+def _forget_receipts_too(state: Any, tasks: Sequence[Task]) -> None:
+    """doit forgets a task by removing it from its own state, which holds nothing of ours."""
+    ours = {task.name: task for task in tasks if isinstance(task, BuildTask)}
+    remove, remove_all = state.remove, state.remove_all
+
+    def forget(name: str) -> None:
+        remove(name)
+        if name in ours:
+            ours[name].forget()
+
+    def forget_all() -> None:
+        remove_all()
+        for task in ours.values():
+            task.forget()
+
+    state.remove, state.remove_all = forget, forget_all
