@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from convlib.kernels.ggml.lanes import (
+from convlib.kernels.jit import step
+from convlib.kernels.lanes import (
     LANES,
     after,
     everywhere,
@@ -18,7 +19,6 @@ from convlib.kernels.ggml.lanes import (
     where,
     write_bytes,
 )
-from convlib.kernels.jit import step
 
 BF16, F16, F32 = range(3)
 SOURCE_TYPES = {"BF16": BF16, "F16": F16, "F32": F32}

@@ -7,20 +7,6 @@ from functools import cache
 from typing import Any
 
 from convlib.kernels.ggml.blocks import from_half, load_block, put_fields, put_half, store_block, to_half
-from convlib.kernels.ggml.lanes import (
-    LANES,
-    after,
-    float_array,
-    floats,
-    integer_array,
-    lesser,
-    magnitude,
-    negate,
-    square_root,
-    to_float,
-    truncate,
-    where,
-)
 from convlib.kernels.ggml.search import (
     NEGLIGIBLE,
     THOROUGH,
@@ -35,6 +21,20 @@ from convlib.kernels.ggml.search import (
     weigh,
 )
 from convlib.kernels.jit import kernel, step
+from convlib.kernels.lanes import (
+    LANES,
+    after,
+    float_array,
+    floats,
+    integer_array,
+    lesser,
+    magnitude,
+    negate,
+    square_root,
+    to_float,
+    truncate,
+    where,
+)
 
 
 @step

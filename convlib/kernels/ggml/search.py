@@ -5,7 +5,8 @@ The order of every operation is ggml's, since another order changes a few blocks
 
 from typing import Any
 
-from convlib.kernels.ggml.lanes import (
+from convlib.kernels.jit import step
+from convlib.kernels.lanes import (
     float_array,
     floats,
     from_bits,
@@ -18,7 +19,6 @@ from convlib.kernels.ggml.lanes import (
     truncate,
     where,
 )
-from convlib.kernels.jit import step
 
 NEGLIGIBLE = 1e-15
 UNBOUNDED = 1 << 22

@@ -7,7 +7,9 @@ from functools import cache
 from typing import Any
 
 from convlib.kernels.ggml.blocks import load_block, put_fields, put_half, store_block
-from convlib.kernels.ggml.lanes import (
+from convlib.kernels.ggml.search import THOROUGH, add_squares, fit_line, fit_scale, peak_of, range_of, weigh
+from convlib.kernels.jit import kernel, step
+from convlib.kernels.lanes import (
     LANES,
     after,
     float_array,
@@ -19,8 +21,6 @@ from convlib.kernels.ggml.lanes import (
     truncate,
     where,
 )
-from convlib.kernels.ggml.search import THOROUGH, add_squares, fit_line, fit_scale, peak_of, range_of, weigh
-from convlib.kernels.jit import kernel, step
 
 INFINITY = float("inf")
 

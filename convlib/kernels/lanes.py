@@ -84,14 +84,16 @@ def _define_comparison(function: Any, symbol: str) -> None:
 
 _define([operator.add, operator.iadd], {FLOATS: ir.IRBuilder.fadd, INTEGERS: ir.IRBuilder.add})
 _define([operator.sub], {FLOATS: ir.IRBuilder.fsub, INTEGERS: ir.IRBuilder.sub})
-_define([operator.mul], {FLOATS: ir.IRBuilder.fmul})
+_define([operator.mul], {FLOATS: ir.IRBuilder.fmul, INTEGERS: ir.IRBuilder.mul})
 _define([operator.truediv], {FLOATS: ir.IRBuilder.fdiv})
 _define([operator.and_, operator.iand], {INTEGERS: ir.IRBuilder.and_, TRUTHS: ir.IRBuilder.and_})
-_define([operator.or_, operator.ior], {INTEGERS: ir.IRBuilder.or_})
+_define([operator.or_, operator.ior], {INTEGERS: ir.IRBuilder.or_, TRUTHS: ir.IRBuilder.or_})
+_define([operator.xor], {INTEGERS: ir.IRBuilder.xor})
 _define([operator.lshift], {INTEGERS: ir.IRBuilder.shl})
 _define([operator.rshift], {INTEGERS: ir.IRBuilder.lshr})
 _define_comparison(operator.lt, "<")
 _define_comparison(operator.gt, ">")
+_define_comparison(operator.eq, "==")
 _define_comparison(operator.ne, "!=")
 
 
@@ -131,6 +133,7 @@ negate = _conversion(FLOATS, FLOATS, ir.IRBuilder.fneg)
 everywhere = _conversion(TRUTHS, types.boolean, _all_true)
 magnitude = _llvm_function("fabs")
 square_root = _llvm_function("sqrt")
+round_even = _llvm_function("rint")
 round_away = _llvm_function("round")
 
 
