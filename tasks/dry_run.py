@@ -23,7 +23,8 @@ def _job_lines(job: Job) -> Iterator[str]:
     width = max((len(file.artifact.path) for file in output.files), default=0)
     for file in output.files:
         reason = "" if file.current else file.reason(file.segments) or "it is staged, and awaits publishing"
-        yield f"  {'keep ' if file.current else 'build'}  {file.artifact.path:<{width}}  {file.size:>15,}  {reason}".rstrip()
+        verb = "keep " if file.current else "build"
+        yield f"  {verb}  {file.artifact.path:<{width}}  {file.size:>15,}  {reason}".rstrip()
     for path in output.closing_paths:
         yield f"  {'build' if output.reason() else 'keep '}  {path}"
     for path in [*output.obsolete, *(output.foreign if job.variant.settings.force else ())]:

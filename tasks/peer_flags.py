@@ -39,6 +39,6 @@ def with_peer_keys(keys: dict[str, Any], flags: Namespace) -> dict[str, Any]:
     quantizing = keys.keys() & {"bits", "mode", "preset"}
     if flags.dequantize and (flags.quantize or quantizing):
         raise ConvlibError("-d asks for no quantization, and another flag asks for one. Keep one.")
-    if flags.quantize and "bits" not in keys and str(keys.get("mode", "affine")).lower() == "affine":
-        keys["bits"] = 4
+    if flags.quantize:
+        keys.setdefault("mode", "affine")
     return {"output": "mlx_model", **keys} if "hf_path" in typed else keys

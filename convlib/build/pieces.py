@@ -70,7 +70,7 @@ def create_staged(file: FileState) -> None:
 
 
 def build_pieces(pieces: Sequence[Piece], executor: Executor, advance: Callable[[int], None]) -> None:
-    """Build twins side by side. A second round computes what turned out to be damaged in the file it was copied from."""
+    """Build twins side by side. A second round computes any tensor whose copy turned out to be damaged."""
     results: dict[Segment, Made] = {}
     while todo := [(piece, segment) for piece in pieces for segment in piece.pending if segment not in results]:
         outcomes = executor.run([piece.write(segment) for piece, segment in todo], advance)
