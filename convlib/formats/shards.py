@@ -29,9 +29,10 @@ def cut_shards(tensors: Mapping[str, Tensor], limit: int) -> list[list[str]]:
         weights.setdefault(tensor.encoded if isinstance(tensor, Part) else name, []).append(name)
     shards: list[list[str]] = [[]]
     used = 0
-    for weight, names in sorted(weights.items(), key=lambda item: layer_order(item[1][0])):
+    # `weight` sorts after `scales` and `biases`, so a packed weight takes the place of the plain one.
+    for weight, names in sorted(weights.items(), key=lambda item: layer_order(max(item[1]))):
         # The allowance for the header covers codes, scales and biases, whether or not this variant has them.
-        size = (tensors[weight] if isinstance(weight, str) else weight).nbytes + 3 * (len(names[0]) + 100)
+        size = (tensors[weight] if isinstance(weight, str) else weight).nbytes + 3 * (len(max(names)) + 100)
         if shards[-1] and used + size > limit:
             shards.append([])
             used = 0
@@ -41,7 +42,10 @@ def cut_shards(tensors: Mapping[str, Tensor], limit: int) -> list[list[str]]:
 
 
 def sharded(
-    tensors: Mapping[str, Tensor], limit: int | None, metadata: Mapping[str, str], totals: Mapping[str, int] | None = None
+    tensors: Mapping[str, Tensor],
+    limit: int | None,
+    metadata: Mapping[str, str],
+    totals: Mapping[str, int] | None = None,
 ) -> list[Artifact]:
     """The shards, then the index. `totals` joins `total_size` in the index."""
     shards = cut_shards(tensors, limit or SHARD_SIZE)

@@ -1,15 +1,20 @@
-"""Packing rows of weights into a quantized encoding, and unpacking them. Each format supplies an Encoding."""
+"""Packing rows of weights into a quantized encoding, and unpacking them. Each format supplies an Encoding.
+
+A weight that is already stored in the encoding asked for keeps its codes: it is never quantized a second time.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
-from convlib.tensor.base import Box, Needs, Tensor, Tile, extent
-from convlib.tensor.dtypes import ITEM_SIZES
+from convlib.tensor.base import TILE_ELEMENTS, Box, Needs, Shape, Tensor, Tile, extent
+from convlib.tensor.cast import Cast, cast
+from convlib.tensor.dtypes import FLOATS, ITEM_SIZES
+from convlib.tensor.layout import Concatenate, Reshape, Slice, Transpose, concatenate, reshape, slice_axis, transpose
 
 
 class Encoding(ABC):
@@ -17,6 +22,8 @@ class Encoding(ABC):
 
     version: ClassVar[int] = 1
     """Raise it when the kernels' bytes change."""
+    run: ClassVar[int] = 256
+    """A row can be cut after any multiple of this many columns, and each side decoded alone."""
 
     @abstractmethod
     def parts(self, columns: int, dtype: str) -> Sequence[tuple[int, str]]:
@@ -32,6 +39,10 @@ class Encoding(ABC):
     @abstractmethod
     def decode(self, parts: Sequence[np.ndarray], values: np.ndarray) -> None:
         """Fill the values. All arrays are matrices in C order."""
+
+    def adopt(self, stored: "Encoding", parts: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        """This encoding's parts for a weight stored in another, if it can take the codes as they are."""
+        return parts if stored == self else None
 
 
 def _whole_rows(tensor: Tensor, box: Box) -> tuple[Tensor, Box]:
@@ -75,10 +86,31 @@ class Encoded(Tensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Moved(Tensor):
+    """Takes the place of Encoded when the source already holds the arrays."""
+
+    parts: tuple[Tensor, ...]
+
+    @property
+    def tile_elements(self) -> int:  # type: ignore[override]
+        # Nothing is computed, so a tile of the usual count would be over before its overhead is paid.
+        return 4 * TILE_ELEMENTS
+
+    def needs(self, box: Box) -> Needs:
+        return [_whole_rows(part, box) for part in self.parts]
+
+    def working_bytes(self, box: Box) -> int:
+        return 0
+
+    def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> Sequence[np.ndarray]:
+        return inputs
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Part(Tensor):
     """One of the arrays that an encoded weight is stored in."""
 
-    encoded: Encoded
+    encoded: Encoded | Moved
     index: int
 
     @property
@@ -97,9 +129,16 @@ class Part(Tensor):
 
 def encode(tensor: Tensor, encoding: Encoding, importance: Tensor | None = None) -> tuple[Tensor, ...]:
     """The arrays that store the tensor, in the encoding's order."""
-    encoded = Encoded(tensor.shape, tensor.dtype, tensor, encoding, encoding.version, importance)
-    layout = enumerate(encoding.parts(tensor.shape[-1], tensor.dtype))
-    return tuple(Part((*tensor.shape[:-1], length), dtype, encoded, index) for index, (length, dtype) in layout)
+    layout = encoding.parts(tensor.shape[-1], tensor.dtype)
+    encoded: Encoded | Moved
+    if parts := _adopted(tensor, encoding):
+        # Scales that are stored in the weight's own type follow a cast of it.
+        typed = tuple(cast(part, dtype) for part, (_, dtype) in zip(parts, layout, strict=True))
+        encoded = Moved(tensor.shape, tensor.dtype, typed)
+    else:
+        encoded = Encoded(tensor.shape, tensor.dtype, tensor, encoding, encoding.version, importance)
+    rows = tensor.shape[:-1]
+    return tuple(Part((*rows, length), dtype, encoded, index) for index, (length, dtype) in enumerate(layout))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,17 +149,112 @@ class Decoded(Tensor):
     encoding: Encoding
     encoding_version: int
 
+    def _columns(self, box: Box) -> tuple[int, int]:
+        """The whole runs around the box. A tile of a transposed weight needs only a few of each row's."""
+        (low, high), run = box[-1], self.encoding.run
+        return low - low % run, min(high + -high % run, self.shape[-1])
+
     def needs(self, box: Box) -> Needs:
-        return [_whole_rows(part, box) for part in self.parts]
+        (low, high), columns = self._columns(box), max(self.shape[-1], 1)
+        return [
+            (part, (*box[:-1], (low * part.shape[-1] // columns, high * part.shape[-1] // columns)))
+            for part in self.parts
+        ]
 
     def working_bytes(self, box: Box) -> int:
-        return super().working_bytes(_whole_rows(self, box)[1])
+        return super().working_bytes((*box[:-1], self._columns(box)))
 
     def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
-        values = tile.empty((*extent(box)[:-1], self.shape[-1]), self.dtype)
+        low, high = self._columns(box)
+        values = tile.empty((*extent(box)[:-1], high - low), self.dtype)
         self.encoding.decode([_matrix(tile.contiguous(part)) for part in inputs], _matrix(values))
-        return values[..., slice(*box[-1])]
+        return values[..., box[-1][0] - low : box[-1][1] - low]
 
 
 def decode(parts: Sequence[Tensor], encoding: Encoding, columns: int, dtype: str) -> Tensor:
     return Decoded((*parts[0].shape[:-1], columns), dtype, tuple(parts), encoding, encoding.version)
+
+
+def stored_encoding(tensor: Tensor) -> Encoding | None:
+    """The encoding in which the source holds the tensor's rows, if it does."""
+    codes = _codes(tensor)
+    return codes.encoding if codes and codes.axis == len(tensor.shape) - 1 else None
+
+
+def moves(tensor: Tensor, encoding: Encoding) -> bool:
+    """Whether `encode` would move the source's codes, and lose nothing."""
+    return _adopted(tensor, encoding) is not None
+
+
+def _adopted(tensor: Tensor, encoding: Encoding) -> tuple[Tensor, ...] | None:
+    codes = _codes(tensor)
+    return encoding.adopt(codes.encoding, codes.parts) if codes and codes.axis == len(tensor.shape) - 1 else None
+
+
+@dataclass(frozen=True)
+class _Codes:
+    """A tensor as the packed rows that it was decoded from."""
+
+    encoding: Encoding
+    parts: tuple[Tensor, ...]
+    """They have the tensor's other axes in order, then the packed row."""
+    axis: int
+    """The tensor's axis along which the packed rows run."""
+
+
+def _codes(tensor: Tensor) -> _Codes | None:
+    """Apply to the packed arrays every operation since decoding. None if one splits a row or changes a value."""
+    if isinstance(tensor, Decoded):
+        return _Codes(tensor.encoding, tensor.parts, len(tensor.shape) - 1)
+    if isinstance(tensor, Concatenate):
+        return _joined(tensor)
+    if not isinstance(tensor, Cast | Slice | Transpose | Reshape) or tensor.dtype not in FLOATS:
+        return None
+    codes = _codes(tensor.source)
+    if codes is None or isinstance(tensor, Cast):
+        return codes
+    if isinstance(tensor, Slice):
+        return _sliced(codes, tensor)
+    return _transposed(codes, tensor.axes) if isinstance(tensor, Transpose) else _reshaped(codes, tensor)
+
+
+def _without(values: Shape, axis: int) -> Shape:
+    return (*values[:axis], *values[axis + 1 :])
+
+
+def _sliced(codes: _Codes, tensor: Slice) -> _Codes | None:
+    if tensor.shape[codes.axis] != tensor.source.shape[codes.axis]:
+        return None
+    parts = codes.parts
+    others = (_without(values, codes.axis) for values in (tensor.shape, tensor.starts, tensor.steps))
+    for axis, (length, start, step) in enumerate(zip(*others, strict=True)):
+        parts = tuple(slice_axis(part, axis, start, start + length * step, step) for part in parts)
+    return replace(codes, parts=parts)
+
+
+def _transposed(codes: _Codes, axes: Shape) -> _Codes:
+    order = [axis - (axis > codes.axis) for axis in axes if axis != codes.axis]
+    return _Codes(codes.encoding, tuple(transpose(part, (*order, -1)) for part in codes.parts), axes.index(codes.axis))
+
+
+def _reshaped(codes: _Codes, tensor: Reshape) -> _Codes | None:
+    old = tensor.source.shape
+    for axis, length in enumerate(tensor.shape):
+        if length == old[codes.axis] and math.prod(tensor.shape[:axis]) == math.prod(old[: codes.axis]):
+            rows = _without(tensor.shape, axis)
+            return _Codes(codes.encoding, tuple(reshape(part, (*rows, part.shape[-1])) for part in codes.parts), axis)
+    return None
+
+
+def _joined(tensor: Concatenate) -> _Codes | None:
+    pieces: list[_Codes] = []
+    for part in tensor.parts:
+        codes = _codes(part)
+        if codes is None or codes.axis == tensor.axis:
+            return None
+        pieces.append(codes)
+    if len({(piece.encoding, piece.axis, *(part.dtype for part in piece.parts)) for piece in pieces}) > 1:
+        return None
+    axis = tensor.axis - (tensor.axis > pieces[0].axis)
+    alike = zip(*(piece.parts for piece in pieces), strict=True)
+    return replace(pieces[0], parts=tuple(concatenate(parts, axis) for parts in alike))
