@@ -5,6 +5,8 @@ import json
 import os
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +51,18 @@ class SourceFile(ABC):
     def cheap_to_reread(self) -> bool:
         """Whether a digest is worth a second read."""
         return True
+
+    @property
+    def disk_needed(self) -> Mapping[Path, int]:
+        """The bytes that `wait_until_ready` will still download, by the folder that they go to."""
+        return {}
+
+    def fetch_ahead(self, cancelled: Event) -> None:  # noqa: B027
+        """Start what `wait_until_ready` waits for. Files arrive in the order of these calls, until `cancelled`."""
+
+    def reserve(self, offset: int, size: int, scratch: Path, cancelled: Event) -> AbstractContextManager[object]:
+        """Announce reads within a range. A remote file fetches it once, and buffers it in `scratch` until the exit."""
+        return nullcontext()
 
     def wait_until_ready(self, cancelled: Event) -> None:  # noqa: B027
         """Block until reads can start, or `cancelled` is set."""

@@ -30,6 +30,10 @@ class Header:
 
 
 def read_header(file: SourceFile) -> Header:
+    return parse_header(file, header_text(file))
+
+
+def header_text(file: SourceFile) -> bytes:
     if file.size < 8:
         raise Incomplete(f"{file.name} has only {file.size} bytes, too few for safetensors. Download it again.")
     prefix = file.read(0, 8)
@@ -40,7 +44,7 @@ def read_header(file: SourceFile) -> Header:
         raise ConvlibError(f"{file.name} is not safetensors: its header would take {length:,} bytes, over 100 MB.")
     if 8 + length > file.size:
         raise Incomplete(f"{file.name} ends inside its header. Download it again.")
-    return parse_header(file, file.read(8, length))
+    return file.read(8, length)
 
 
 def parse_header(file: SourceFile, text: bytes) -> Header:
@@ -95,7 +99,9 @@ def _check_ranges(file: SourceFile, end: int, tensors: list[Stored]) -> None:
     if end > file.size:
         cut_off = next(tensor.name for tensor in tensors if tensor.offset + tensor.nbytes > file.size)
         missing = f"{end - file.size:,} byte{'s' * (end - file.size > 1)}"
-        raise Incomplete(f"{file.name} is {missing} shorter than its header says, from {cut_off} on. Download it again.")
+        raise Incomplete(
+            f"{file.name} is {missing} shorter than its header says, from {cut_off} on. Download it again."
+        )
     if end < file.size:
         raise ConvlibError(f"{file.name} is {file.size - end:,} bytes longer than its header says. Download it again.")
 

@@ -1,8 +1,9 @@
 """Reading a listing of files into a Model, from headers alone. Where the files lie is the caller's business."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePosixPath
+from typing import Any
 
 from convlib.errors import ConvlibError, some
 from convlib.files import SourceFile
@@ -29,16 +30,21 @@ def is_side_file(path: str) -> bool:
     return placed and not parts[-1].startswith(".") and not path.endswith(NOT_SIDE_FILES) and path != "config.json"
 
 
+def stays_inside(path: str) -> bool:
+    return "\0" not in path and not path.startswith("/") and ".." not in path.split("/")
+
+
 def read_checkpoint(
-    origin: Origin, listing: Mapping[str, SourceFile], header_of: Callable[[SourceFile], Header] = read_header
+    origin: Origin,
+    listing: Mapping[str, SourceFile],
+    read_headers: Callable[[list[Any]], Iterable[Header]] = lambda files: map(read_header, files),
 ) -> Model:
     """`listing` holds the files by relative path."""
     weight_map = read_index(listing)
     paths = weight_paths(origin, listing, weight_map)
     tensors: dict[str, Stored] = {}
     metadata: dict[str, str] = {}
-    for path in paths:
-        header = header_of(listing[path])
+    for path, header in zip(paths, read_headers([listing[path] for path in paths]), strict=True):
         if repeated := sorted(header.tensors.keys() & tensors.keys()):
             other = tensors[repeated[0]].file.name
             raise ConvlibError(f"{repeated[0]} is in both {other} and {path}. Remove the file that does not belong.")
@@ -73,7 +79,7 @@ def read_index(listing: Mapping[str, SourceFile]) -> dict[str, str]:
     if not isinstance(weight_map, dict) or not all(isinstance(path, str) for path in weight_map.values()):
         raise ConvlibError(f"{index} has no weight_map of tensor names to files. Download it again.")
     for path, name in {path: name for name, path in weight_map.items()}.items():
-        if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
+        if not stays_inside(path):
             raise ConvlibError(f"{index} puts {name} in {path!r}, outside the model's folder, which is not read.")
     return {name: path.removeprefix("./") for name, path in weight_map.items()}
 

@@ -13,7 +13,9 @@ def list_folder(folder: Path) -> dict[str, SourceFile]:
     """The files that a checkpoint can use, by relative path. Links are followed, as the Hub's cache needs."""
     paths = [*folder.iterdir(), *(path for side in SIDE_FOLDERS for path in folder.glob(f"{side}/*"))]
     names = [path.relative_to(folder).as_posix() for path in paths if not path.name.startswith(".")]
-    listing: dict[str, SourceFile] = {name: LocalFile.open(folder / name) for name in names if (folder / name).is_file()}
+    listing: dict[str, SourceFile] = {
+        name: LocalFile.open(folder / name) for name in names if (folder / name).is_file()
+    }
     for name in set(read_index(listing).values()) - listing.keys():
         if (folder / name).is_file():
             listing[name] = LocalFile.open(folder / name)
@@ -33,6 +35,8 @@ def read_local(path: Path) -> Model:
         return read_checkpoint(origin_of(path), list_folder(path))
     if not path.is_file():
         raise ConvlibError(f"{path} does not exist.")
-    beside = {name: file for name, file in list_folder(path.parent).items() if is_side_file(name) or name == "config.json"}
+    beside = {
+        name: file for name, file in list_folder(path.parent).items() if is_side_file(name) or name == "config.json"
+    }
     name = path.name if path.suffix in PICKLES else "model.safetensors"
     return read_checkpoint(Origin(path.name), {**beside, name: LocalFile.open(path)})

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from convlib.errors import ConvlibError
 from convlib.model import Model
 from convlib.sources.folder import read_local
+from convlib.sources.hub import read_hub
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?(?::([\w./-]+))?", re.ASCII)
 
@@ -40,4 +40,4 @@ def open_model(location: Location, *, wait: bool = False, stream: bool = False) 
     """The model as stored, from headers alone."""
     if location.path:
         return read_local(location.path)
-    raise ConvlibError(f"{location} is not a folder or file.")
+    return read_hub(str(location.repository), location.revision, location.subfolder, stream)

@@ -1,0 +1,50 @@
+"""The threads that fetch, first come first served. They are daemons, so that a stop never waits for the network."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import cache
+from queue import SimpleQueue
+from threading import Event, Thread
+from typing import Any, TypeVar
+
+from convlib.build.executor import Cancelled
+
+CONNECTIONS = 12
+BLOCK = 4 << 20
+"""The most that one request asks for."""
+T = TypeVar("T")
+
+
+def submit(job: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    _queue().put((future, job))
+    return future
+
+
+def settle(future: Future[T], job: Callable[[], T]) -> None:
+    """Do the job, unless it was cancelled, and give the future its outcome."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def result(future: Future[T], cancelled: Event) -> T:
+    while not cancelled.is_set():
+        if future.done() or wait([future], timeout=0.05).done:
+            return future.result()
+    raise Cancelled
+
+
+@cache
+def _queue() -> SimpleQueue[Any]:
+    queue: SimpleQueue[Any] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            settle(*queue.get())
+
+    for _ in range(CONNECTIONS):
+        Thread(target=serve, name="convlib fetch", daemon=True).start()
+    return queue
