@@ -1,0 +1,1 @@
+"""MLX's encodings. Kernels take flat arrays, and work on 16 groups at a time."""
