@@ -89,7 +89,7 @@ def quantize(
     has_mxfp4 = "MXFP4" in types.values()
     if has_mxfp4 and preset != "MXFP4_MOE":
         notes.append(
-            "Weights that are MXFP4 in the source stay MXFP4, since another type would only add error or size."
+            "Weights that are MXFP4 in the source stay MXFP4: another type would only add error or size."
         )
     file_type = PRESETS["MXFP4_MOE" if has_mxfp4 and preset in FLOATS else preset].file_type
     metadata = {"general.file_type": u32(file_type), "general.quantization_version": u32(QUANTIZATION_VERSION)}

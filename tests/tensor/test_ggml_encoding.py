@@ -1,0 +1,141 @@
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from convlib.errors import BadValues, ConvlibError
+from convlib.tensor.dtypes import FLOATS, numpy_dtype
+from convlib.tensor.encoding import encode
+from convlib.tensor.ggml_encoding import BLOCKS, GgmlEncoding
+from convlib.tensor.stored import constant
+from convlib.tensor.tiling import boxes
+from tests.support.libggml import ggml_encode
+
+TYPES = [type for type in BLOCKS if type != "MXFP4"]
+
+# Ways to fill a run of values, before it is scaled.
+PATTERNS = {
+    "normal": lambda random, size: random.standard_normal(size),
+    "zero": lambda random, size: np.zeros(size) * random.choice([-1, 1], size),
+    "constant": lambda random, size: np.full(size, random.standard_normal()),
+    "almost constant": lambda random, size: (
+        random.choice([-1, 1]) + random.integers(0, 2, size) * 0.5 ** random.integers(6, 24)
+    ),
+    "positive": lambda random, size: random.random(size) + random.random(),
+    "negative": lambda random, size: -random.random(size) - random.random(),
+    "ties": lambda random, size: random.integers(-8, 9, size) / 8,
+    "sparse": lambda random, size: random.standard_normal(size) * (random.random(size) < 0.05),
+    "outliers": lambda random, size: random.standard_normal(size) * np.where(random.random(size) < 0.03, 1, 1e-3),
+}
+# From F32's subnormals, through ggml's thresholds and F16's subnormal scales, to the largest real weights.
+EXPONENTS = [-146, -135, -126, -122, -100, -75, -50, -45, -40, -24, -18, -14, -10, -6, 0, 6, 12]
+
+
+def awkward_matrix(random, shape, patterns, exponents, run):
+    runs = [
+        PATTERNS[random.choice(patterns)](random, run) * 2.0 ** random.choice(exponents)
+        for _ in range(-(-shape[0] * shape[1] // run))
+    ]
+    return np.resize(np.concatenate(runs), shape)
+
+
+def awkward_importance(random, columns, kind):
+    return {
+        "even": random.random(columns) + 0.1,
+        "wide": 10.0 ** random.uniform(-12, 8, columns),
+        "with zeros": random.random(columns) * (random.random(columns) < 0.1),
+    }[kind].astype(np.float32)
+
+
+def encoded(values, type, importance=None):
+    return encode(constant(values), GgmlEncoding(type), None if importance is None else constant(importance))[0]
+
+
+@pytest.mark.parametrize("guided", [False, True])
+@pytest.mark.parametrize("type", TYPES)
+@given(
+    seed=st.integers(0, 2**32),
+    dtype=st.sampled_from(FLOATS),
+    rows=st.integers(1, 40),
+    blocks=st.integers(1, 3),
+    patterns=st.lists(st.sampled_from(list(PATTERNS)), min_size=1, max_size=4),
+    exponents=st.lists(st.sampled_from(EXPONENTS), min_size=1, max_size=3),
+    run=st.sampled_from([16, 32, 256]),
+    spread=st.sampled_from(["even", "wide", "with zeros"]),
+)
+def test_bytes_equal_libggml(type, guided, seed, dtype, rows, blocks, patterns, exponents, run, spread):
+    random, columns = np.random.default_rng(seed), blocks * BLOCKS[type][0]
+    values = awkward_matrix(random, (rows, columns), patterns, exponents, run).astype(numpy_dtype(dtype))
+    importance = awkward_importance(random, columns, spread) if guided else None
+    np.testing.assert_array_equal(encoded(values, type, importance).numpy(), ggml_encode(values, type, importance))
+
+
+@pytest.mark.parametrize("guided", [False, True])
+@pytest.mark.parametrize("type", TYPES)
+def test_a_thousand_blocks_of_likely_weights_equal_libggml(type, guided):
+    # A sum in the wrong order changes only a few blocks in a hundred.
+    random = np.random.default_rng(1)
+    values = (random.standard_t(5, (100, 2560)) * 0.02).astype(np.float32)
+    importance = random.lognormal(0, 2, 2560).astype(np.float32) if guided else None
+    np.testing.assert_array_equal(encoded(values, type, importance).numpy(), ggml_encode(values, type, importance))
+
+
+def test_every_finite_f16_is_read_and_written_as_libggml_does():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[np.isfinite(halves)]
+    between = (halves[:-1].astype(np.float32) + halves[1:]) / 2
+    # A constant block of Q4_1 stores its value as F16.
+    for values in halves, between, np.nextafter(between, 0):
+        blocks = np.repeat(values[:, None], 32, axis=1)
+        np.testing.assert_array_equal(encoded(blocks, "Q4_1").numpy(), ggml_encode(blocks, "Q4_1"))
+
+
+@pytest.mark.parametrize("type", ["Q4_0", "Q4_K", "Q6_K"])
+@given(limit=st.integers(100, 20_000))
+def test_any_tiling_gives_each_expert_its_own_importance(type, limit):
+    random = np.random.default_rng(2)
+    values, importance = random.standard_normal((3, 21, 512), np.float32), random.random((3, 512), np.float32)
+    blocks = encoded(values, type, importance)
+    tiled = b"".join(blocks.numpy(box).tobytes() for box in boxes(blocks.shape, limit))
+    assert tiled == b"".join(
+        ggml_encode(*expert).tobytes() for expert in zip(values, [type] * 3, importance, strict=True)
+    )
+
+
+@pytest.mark.parametrize("guided", [False, True])
+@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nan_and_infinity_are_refused_wherever_they_are(dtype, type, guided):
+    for value, place in (np.nan, (0, 0)), (np.inf, (18, 511)), (-np.inf, (7, 257)):
+        values = np.ones((19, 512), numpy_dtype(dtype))
+        values[place] = value
+        with pytest.raises(BadValues, match="NaN or infinity"):
+            encoded(values, type, np.ones(512, np.float32) if guided else None).numpy()
+
+
+@pytest.mark.parametrize("guided", [False, True])
+@pytest.mark.parametrize("type", TYPES)
+def test_a_value_is_refused_or_survives_whatever_its_size(type, guided):
+    importance, refused = np.ones(256, np.float32) if guided else None, 0
+    for value in (sign * 2.0**exponent for sign in (1, -1) for exponent in range(10, 128)):
+        values = np.full((1, 256), 0.5, np.float32)
+        values[0, 100] = value
+        try:
+            blocks = encoded(values, type, importance).numpy()
+        except BadValues as error:
+            assert f"too large for the F16 scales of {type}" in str(error)
+            assert abs(value) > 65504
+            refused += 1
+        else:
+            assert gguf.dequantize(blocks, gguf.GGMLQuantizationType[type])[0, 100] == pytest.approx(value, rel=0.1)
+    assert refused > 190
+
+
+def test_rows_that_do_not_divide_are_refused_when_planning():
+    with pytest.raises(ConvlibError, match="Rows of 576 weights do not divide into Q4_K blocks of 256"):
+        encoded(np.zeros((2, 576), np.float32), "Q4_K")
+
+
+def test_block_sizes_are_gguf_pys():
+    assert {type: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]] for type in BLOCKS} == BLOCKS
