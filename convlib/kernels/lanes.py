@@ -234,3 +234,14 @@ def write_bytes(typing: Any, matrix: Any, row: Any, offset: Any, array: Any, cou
         cgutils.raw_memcpy(builder, _address(context, builder, signature, values), values[3], values[4], 1)
 
     return types.none(matrix, types.intp, types.intp, array, types.intp), lower
+
+
+@intrinsic
+def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    """`left * right + addend` with one rounding, on every machine."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(FLOATS.llvm, [FLOATS.llvm] * 3)
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{LANES}f32"), values)
+
+    return FLOATS(FLOATS, FLOATS, FLOATS), lower
