@@ -1,1 +1,141 @@
-"""The `mlx` target."""
+"""The `mlx` target: the tensors that `mlx_lm.convert` or `mlx_vlm.convert` would write, for any model they load."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from convlib.artifact import Artifact, Plan, json_artifact
+from convlib.errors import ConvlibError, some
+from convlib.formats.shards import INDEX, sharded
+from convlib.model import Model
+from convlib.sources.config import repaired_config, with_dtype
+from convlib.sources.layouts import mlx_layout
+from convlib.tasks.side_files import side_files
+from convlib.tasks.target import Target
+from convlib.tasks.targets.mlx.card import CARD, model_card
+from convlib.tasks.targets.mlx.loading import Loaded, load
+from convlib.tasks.targets.mlx.quantizing import Quantized, QuantizingOptions, quantize, settings_of, variants_by_bits
+from convlib.tensor.dtypes import SHORT_NAMES
+from convlib.tensor.encoding import stored_encoding
+from convlib.tensor.mlx_encoding import mlx_encoding
+
+USAGE = {
+    "mlx-lm": "mlx_lm.generate --model {output} --prompt Hello",
+    "mlx-vlm": "mlx_vlm.generate --model {output} --prompt Hello",
+}
+MXFP4 = mlx_encoding("mxfp4")
+Preset = Literal["mixed_2_6", "mixed_3_4", "mixed_3_6", "mixed_4_6"]
+
+
+class MlxOptions(QuantizingOptions, frozen=True, kw_only=True):
+    preset: Annotated[Preset | None, Meta(description="one of mlx-lm's recipes of mixed precision")] = None
+    loader: Annotated[
+        Literal["mlx-lm", "mlx-vlm"] | None, Meta(description="whose layout to write; mlx-lm drops vision and audio")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.preset and (self.mode not in (None, "affine") or len(self.bits) > 1):
+            raise ConvlibError(f"The preset {self.preset} is affine and chooses the bits. Leave out bits and mode.")
+        super().__post_init__()
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self.preset) or super().quantizes
+
+
+class Mlx(Target):
+    options = MlxOptions
+
+    def variants(self, options: MlxOptions) -> Mapping[str, MlxOptions]:
+        return {options.preset: options} if options.preset else variants_by_bits(options)
+
+    def plan(self, model: Model, options: MlxOptions) -> Plan:
+        loaded = load(
+            repaired_config(model),
+            mlx_layout(model).tensors,
+            options.loader,
+            dtype=options.dtype,
+            encoding=options.encoding,
+            preset=options.preset,
+        )
+        quantized = _quantized(model, loaded, options)
+        usage = USAGE[loaded.loader]
+        totals = {"total_parameters": sum(tensor.size for tensor in loaded.tensors.values())}
+        artifacts = [
+            *sharded(quantized.tensors, options.shard_size, {"format": "mlx"}, totals),
+            *side_files(model, CARD),
+            Artifact(CARD, [model_card(model, _recipe(options), quantized.encodings, usage)]),
+            json_artifact("config.json", _config(model, options, loaded, quantized), last=True),
+        ]
+        dropped = [f"Left out, since {loaded.loader} does not load them: {some(loaded.unused)}."]
+        return Plan(
+            artifacts,
+            provenance=_provenance(model, options, loaded, quantized),
+            notes=[*(dropped if loaded.unused else []), *quantized.notes],
+            usage=usage,
+            claims=("*.safetensors", INDEX),
+        )
+
+
+def _quantized(model: Model, loaded: Loaded, options: MlxOptions) -> Quantized:
+    # gpt-oss's experts were trained in MXFP4. Any other encoding would only lose, and mlx-lm keeps them too.
+    weights = {path: loaded.tensors[f"{path}.weight"] for path in loaded.modules}
+    held = [path for path, weight in weights.items() if len(weight.shape) == 3 and stored_encoding(weight) == MXFP4]
+    default = settings_of(MXFP4)
+    modules = loaded.modules | dict.fromkeys(held, default)
+    quantized = quantize(model, loaded.tensors, modules, options, default if held else None)
+    if options.encoding != MXFP4 and (kept := [path for path in held if quantized.encodings.get(path) == MXFP4]):
+        quantized.notes.append(f"Kept in the source's MXFP4, unless a rule says otherwise: {some(kept, 3)}.")
+    if unusual := [path for path in loaded.unusual if path in quantized.encodings]:
+        raise ConvlibError(
+            f"{model.config['model_type']} quantizes {some(unusual, 3)} in a way of its own, which convlib does not "
+            f"follow. Add a rule such as {unusual[0].rpartition('.')[2]}=keep."
+        )
+    return quantized
+
+
+def _config(model: Model, options: MlxOptions, loaded: Loaded, quantized: Quantized) -> dict[str, Any]:
+    config = repaired_config(model) | quantized.config
+    config.pop("_name_or_path", None)
+    if options.dtype:
+        config = with_dtype(config, SHORT_NAMES[options.dtype])
+    if isinstance(config.get("vision_config"), dict):
+        if loaded.loader == "mlx-lm" and not any("vision" in name for name in loaded.tensors):
+            del config["vision_config"]
+        elif quantized.encodings and config["vision_config"] and _vision_is_kept(loaded, quantized):
+            config["vision_config"] = config["vision_config"] | {"skip_vision": True}
+    return config
+
+
+def _vision_is_kept(loaded: Loaded, quantized: Quantized) -> bool:
+    return loaded.loader == "mlx-vlm" and not any("vision" in path for path in quantized.encodings)
+
+
+def _recipe(options: MlxOptions) -> dict[str, Any]:
+    keys = {
+        "target": "mlx",
+        **(settings_of(options.encoding) if options.quantizes else {}),
+        **{key: getattr(options, key) for key in ("preset", "fit", "dtype", "loader")},
+        "rules": [str(rule) for rule in options.rules],
+        "imatrix": options.imatrix and options.imatrix.name,
+    }
+    return {key: value for key, value in keys.items() if value}
+
+
+def _provenance(model: Model, options: MlxOptions, loaded: Loaded, quantized: Quantized) -> dict[str, Any]:
+    asked = settings_of(options.encoding)
+    types = sorted({tensor.dtype for name, tensor in loaded.tensors.items() if "vision" in name})
+    unchanged = set(types) <= {tensor.dtype for name, tensor in model.tensors.items() if "vis" in name}
+    vision = f"{'unchanged' if unchanged else 'cast to'} {' and '.join(types)}"
+    return {
+        "source": model.origin.name,
+        "revision": model.origin.revision,
+        **(asked if options.quantizes else dict.fromkeys(asked)),
+        **({"vision": vision if _vision_is_kept(loaded, quantized) else "quantized"} if types else {}),
+        "source_tensors": len(model.tensors),
+        "quantized_modules": len(quantized.encodings),
+        "weight_bytes": sum(tensor.nbytes for tensor in quantized.tensors.values()),
+        "mlx": loaded.mlx_version,
+        "loader": loaded.loader,
+    }

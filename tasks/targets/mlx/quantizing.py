@@ -15,9 +15,8 @@ from convlib.tasks.target import Options
 from convlib.tensor.base import Tensor
 from convlib.tensor.dtypes import FLOATS
 from convlib.tensor.encoding import encode
-from convlib.tensor.mlx_encoding import MlxEncoding, mlx_encoding
+from convlib.tensor.mlx_encoding import MODES, MlxEncoding, mlx_encoding
 
-MODES = ("affine", "mxfp4", "nvfp4", "mxfp8")
 Settings = Mapping[str, Any]
 """`group_size`, `bits` and `mode`, as in a config's `quantization`. MLX's defaults fill any that is absent."""
 Advice = bool | Settings
@@ -93,10 +92,12 @@ def quantize(
 ) -> Quantized:
     """Encode `PATH.weight` for each module path, as the first matching rule or else the advice says.
 
-    `options` are one variant's. `default` replaces them at the top level of the config's `quantization`.
+    `options` are one variant's. `default` replaces them at the top level of the config's `quantization`, and modules
+    whose advice is that very object need no entry of their own.
     """
     asked = options.encoding
-    default = default or settings_of(asked)
+    requested = settings_of(asked)
+    default = default or requested
     rules = assign(options.rules, {path: [f"{path}.weight"] for path in modules})
     encodings: dict[str, MlxEncoding] = {}
     entries: dict[str, Settings] = {}
@@ -111,10 +112,9 @@ def quantize(
             ragged.setdefault((weight.shape[-1], encoding.group_size), []).append(path)
             continue
         encodings[path] = encoding
-        if settings is not True:
-            entries[path] = settings
-        elif settings_of(asked) != default:
-            entries[path] = settings_of(asked)
+        # As upstream does, name every module that has settings of its own, even those that equal the default.
+        if (stated := requested if settings is True else settings) is not default:
+            entries[path] = stated
     notes = [
         f"Left unquantized, since rows of {columns:,} do not divide into groups of {group}: {some(paths)}."
         for (columns, group), paths in ragged.items()
@@ -130,7 +130,7 @@ def quantize(
     for path, encoding in encodings.items():
         parts = encode(tensors[f"{path}.weight"], encoding, importance.get(path))
         result |= {f"{path}.{name}": part for name, part in zip(encoding.part_names, parts, strict=True)}
-    config = dict.fromkeys(("quantization", "quantization_config"), {**default, **entries})
+    config = {key: {**default, **entries} for key in ("quantization", "quantization_config")}
     return Quantized(result, encodings, config if encodings or options.quantizes else {}, notes)
 
 
@@ -140,7 +140,7 @@ def settings_of(encoding: MlxEncoding) -> dict[str, Any]:
 
 def _encoding(settings: Settings, options: QuantizingOptions) -> MlxEncoding:
     mode = settings.get("mode", "affine")
-    fit = options.chosen_fit if mode in ("affine", options.mode) else "range"
+    fit = options.chosen_fit if mode == "affine" else "range"
     return mlx_encoding(mode, settings.get("bits"), settings.get("group_size"), fit)
 
 

@@ -1,0 +1,163 @@
+"""Recording a function of arrays as a list of steps. The one user of MLX's experimental export API.
+
+A step is [operation, dtype, shape, indexes of earlier steps, arguments]. An output that needs a primitive which convlib
+cannot tile becomes a single `whole` step, with a program for MLX that takes just its own sources.
+"""
+
+import hashlib
+import math
+from base64 import b64encode
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from convlib.tracer import Refusal
+
+Arrays = Mapping[str, mx.array]
+Function = Callable[[Arrays], Arrays]
+Operation = tuple[str, Sequence[int], Sequence[Any]]
+
+FLOATS = ("bfloat16", "float16", "float32")
+RESHAPES = ("Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze", "Full", "Copy", "StopGradient")
+ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "Negative")
+PLAIN = {"Broadcast": "broadcast", "Transpose": "transpose", "Concatenate": "concatenate", "Pad": "pad"}
+
+
+class Node(NamedTuple):
+    primitive: str
+    dtype: str
+    shape: tuple[int, ...]
+    inputs: Sequence[int] = ()
+    arguments: Sequence[Any] = ()
+    part: int = 0
+    """Which of the primitive's results this is."""
+
+
+def record(function: Function, sources: Arrays, scratch: Path) -> tuple[list[Any], dict[str, int]]:
+    """The steps, and the step that gives each output."""
+    nodes, outputs = _export(function, sources)
+    operations: list[Operation | None] = []
+    for node in nodes:
+        operations.append(_tiled(node, nodes) if all(operations[index] for index in node.inputs) else None)
+    if hard := {name: _ancestry(nodes, index) for name, index in outputs.items() if not operations[index]}:
+        for name, whole in _whole(function, sources, nodes, hard, scratch).items():
+            operations[outputs[name]] = whole
+    steps = [
+        operation and [operation[0], node.dtype, node.shape, *operation[1:]]
+        for node, operation in zip(nodes, operations, strict=True)
+    ]
+    return steps, outputs
+
+
+def type_name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def _export(function: Function, sources: Arrays) -> tuple[list[Node], dict[str, int]]:
+    names: list[str] = []
+    events: list[dict[str, Any]] = []
+
+    def flat(*arrays: mx.array) -> list[mx.array]:
+        results = function(dict(zip(sources, arrays, strict=True)))
+        names.extend(results)
+        return list(results.values())
+
+    mx.export_function(events.append, flat, *sources.values())
+    of_type = {event["type"]: event for event in events}
+    nodes: dict[str, Node] = {}
+    for name, (variable, shape, dtype) in zip(sources, of_type["inputs"]["inputs"], strict=True):
+        nodes[variable] = Node("Source", type_name(dtype), shape, (), [name])
+    for variable, array in of_type["constants"]["constants"]:
+        data = b64encode(bytes(mx.array(array).reshape(-1).view(mx.uint8))).decode()
+        nodes[variable] = Node("Constant", type_name(array.dtype), array.shape, (), [data, array.tolist()])
+    position = {variable: index for index, variable in enumerate(nodes)}
+    for event in (event for event in events if event["type"] == "primitive"):
+        inputs = [position[variable] for variable, *_ in event["inputs"]]
+        for part, (variable, shape, dtype) in enumerate(event["outputs"]):
+            position[variable] = len(nodes)
+            nodes[variable] = Node(event["name"], type_name(dtype), shape, inputs, event["arguments"], part)
+    outputs = (position[variable] for variable, *_ in of_type["outputs"]["outputs"])
+    return list(nodes.values()), dict(zip(names, outputs, strict=True))
+
+
+def _tiled(node: Node, nodes: Sequence[Node]) -> Operation | None:
+    """The node in convlib's operations, if it has one."""
+    primitive, inputs, arguments = node.primitive, node.inputs, node.arguments
+    floating = all(each.dtype in FLOATS for each in (node, *(nodes[index] for index in inputs)))
+    if primitive in ("Source", "Constant"):
+        return primitive.lower(), (), arguments[:1]
+    if primitive in RESHAPES:
+        return "reshape", inputs, ()
+    if primitive in PLAIN:
+        return PLAIN[primitive], inputs, arguments
+    if primitive in ARITHMETIC and floating:
+        return "arithmetic", inputs, [primitive.lower()]
+    if primitive == "AsType" and floating:
+        return "cast", inputs, ()
+    if primitive == "View":
+        return "view", inputs, ()
+    if primitive == "Slice" and all(step > 0 for step in arguments[2]):
+        return "slice", inputs, [arguments[0], arguments[2], node.shape]
+    axes = range(len(nodes[inputs[0]].shape) if inputs else 0)
+    if primitive == "Split":
+        cuts, along = (0, *arguments[0]), arguments[1] % len(axes)
+        starts = [cuts[node.part] if axis == along else 0 for axis in axes]
+        return "slice", inputs, [starts, [1] * len(axes), node.shape]
+    # Indexing with an integer.
+    if primitive == "Gather" and all(nodes[i].primitive == "Constant" and not nodes[i].shape for i in inputs[1:]):
+        chosen = dict(zip(arguments[0], (nodes[index].arguments[1] for index in inputs[1:]), strict=True))
+        starts = [chosen.get(axis, 0) % nodes[inputs[0]].shape[axis] for axis in axes]
+        return "slice", inputs[:1], [starts, [1] * len(axes), node.shape]
+    return None
+
+
+def _ancestry(nodes: Sequence[Node], output: int) -> list[int]:
+    """The output and all that it is computed from, in an order that the rest of the graph does not affect."""
+    found: dict[int, None] = {}
+    pending = [output]
+    while pending:
+        if (index := pending.pop()) not in found:
+            found[index] = None
+            pending += nodes[index].inputs
+    return list(found)
+
+
+def _whole(
+    function: Function, sources: Arrays, nodes: Sequence[Node], hard: Mapping[str, list[int]], scratch: Path
+) -> dict[str, Operation]:
+    for name, ancestry in hard.items():
+        if any(nodes[index].primitive == "RandomBits" for index in ancestry):
+            raise Refusal(f"the checkpoint has nothing for {name}, which would be left random. Use a complete one")
+    inputs = {name: [i for i in ancestry if nodes[i].primitive == "Source"] for name, ancestry in hard.items()}
+    used = {nodes[i].arguments[0]: sources[nodes[i].arguments[0]] for indexes in inputs.values() for i in indexes}
+    file = scratch / "program.mlxfn"
+
+    def all_hard(*arrays: mx.array) -> list[mx.array]:
+        results = function({**sources, **dict(zip(used, arrays, strict=True))})
+        return [results[name] for name in hard]
+
+    # The loader runs once more, and each output's program is then cut from the far smaller graph that it leaves.
+    mx.export_function(str(file), all_hard, list(used.values()))
+    together = mx.import_function(str(file))
+
+    def whole(position: int, name: str) -> Operation:
+        own = [nodes[index].arguments[0] for index in inputs[name]]
+
+        def alone(*arrays: mx.array) -> mx.array:
+            return together([*{**used, **dict(zip(own, arrays, strict=True))}.values()])[position]
+
+        mx.export_function(str(file), alone, [used[source] for source in own])
+        # MLX frees an intermediate once it is used, but which ones overlap is not known here.
+        elements = sum(math.prod(nodes[index].shape) for index in hard[name])
+        return "whole", inputs[name], [b64encode(file.read_bytes()).decode(), _digest(nodes, hard[name]), elements]
+
+    return {name: whole(position, name) for position, name in enumerate(hard)}
+
+
+def _digest(nodes: Sequence[Node], ancestry: Sequence[int]) -> str:
+    """Stands for the program, whose own bytes hold addresses that differ from run to run."""
+    place = {index: position for position, index in enumerate(ancestry)}
+    graph = [nodes[index]._replace(inputs=[place[each] for each in nodes[index].inputs]) for index in ancestry]
+    return hashlib.sha256(repr((mx.__version__, graph)).encode()).hexdigest()

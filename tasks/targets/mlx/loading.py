@@ -1,0 +1,72 @@
+"""A checkpoint as mlx-lm or mlx-vlm holds it after loading: its names, shapes and choice of what to quantize."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from convlib.errors import ConvlibError
+from convlib.sources.config import Config
+from convlib.tasks.targets.mlx.quantizing import Advice, Settings, settings_of
+from convlib.tasks.targets.mlx.steps import replay, unused
+from convlib.tasks.targets.mlx.tracing import trace
+from convlib.tensor.base import Tensor
+from convlib.tensor.cast import cast
+from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
+from convlib.tensor.mlx_encoding import MlxEncoding, mlx_encoding
+
+
+@dataclass(frozen=True)
+class Loaded:
+    loader: str
+    tensors: dict[str, Tensor]
+    """Cast as the loader's converter would cast them."""
+    modules: dict[str, Advice]
+    """Each module that can be quantized."""
+    unusual: list[str]
+    """Modules that quantize themselves in a way that convlib does not follow."""
+    unused: list[str]
+    """The source's tensors that the loader drops."""
+    mlx_version: str
+
+
+def load(
+    config: Config,
+    tensors: Mapping[str, Tensor],
+    loader: str | None = None,
+    *,
+    dtype: str | None = None,
+    encoding: MlxEncoding | None = None,
+    preset: str | None = None,
+) -> Loaded:
+    """Refuses tensors that are missing, extra or misshapen. The advice is for the `encoding` that will be asked for."""
+    asked = settings_of(encoding or mlx_encoding())
+    chosen, traced = trace(config, tensors, loader, preset)
+    if traced.wants_settings:
+        chosen, traced = trace(config, tensors, loader, preset, asked)
+    loaded = replay(traced.steps, traced.outputs, tensors)
+    target = SHORT_NAMES.get(dtype or traced.dtype, "")
+    if target in FLOATS:
+        kept = set(traced.uncast)
+        loaded |= {name: cast(t, target) for name, t in loaded.items() if t.dtype in FLOATS and name not in kept}
+    modules: dict[str, Advice] = {}
+    for path, advice in traced.advice.items():
+        weight = loaded[f"{path}.weight"]
+        if weight.dtype not in FLOATS:
+            raise ConvlibError(
+                f"{path}.weight is {weight.dtype}, where {chosen} needs floats. Use an unquantized source."
+            )
+        if preset and isinstance(advice, dict):
+            advice = advice | {"group_size": asked["group_size"]}
+        modules[path] = _advised(advice, weight.shape[-1], asked)
+    return Loaded(chosen, loaded, modules, traced.unusual, unused(traced.steps, traced.outputs), traced.mlx)
+
+
+def _advised(advice: bool | dict[str, Any], columns: int, asked: Settings) -> Advice:
+    if isinstance(advice, bool):
+        return advice
+    if "fallback_group_size" in advice:
+        settings = {**asked, **advice}
+        fallback = settings.pop("fallback_group_size")
+        return settings | {"group_size": fallback} if fallback and columns % settings["group_size"] else settings
+    # Upstream hears no advice on rows that the group asked for does not divide, and leaves them unquantized.
+    return True if columns % asked["group_size"] else advice
