@@ -77,7 +77,7 @@ def _receipt_path(file: FileState) -> Path:
 def _flush_folders(*folders: Path) -> None:
     for folder in folders:
         descriptor = os.open(folder, os.O_RDONLY)
-        try:
+        # Some file systems refuse this. Stopping half way through the swap would be worse than going on.
+        with contextlib.suppress(OSError):
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        os.close(descriptor)
