@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -19,6 +20,8 @@ MODES = {
     "nvfp4": ((4,), (16,)),
 }
 FITS = ("range", "search")
+TRIALS = 16
+INSETS = {2: (0, 0.8), 3: (-0.1, 0.9), 4: (-0.2, 1), 5: (-0.5, 1), 6: (-1, 1), 8: (-4, 1)}
 # By the kernels' status.
 _FAULTS = {
     1: "holds NaN or infinity, which cannot be quantized. Check the source, or keep this weight unquantized",
@@ -59,8 +62,9 @@ class MlxEncoding(Encoding):
 
     def encode(self, values: np.ndarray, importance: np.ndarray | None, parts: Sequence[np.ndarray]) -> None:
         if self.fit == "search":
-            weights = np.ones(values.shape[-1], np.float32) if importance is None else importance
-            status = native("convlib.kernels.mlx.search:encode")(*self._arguments(values, parts), weights)
+            importance = np.ones(values.shape[-1], np.float32) if importance is None else importance
+            search = native("convlib.kernels.mlx.search:encode")
+            status = search(*self._arguments(values, parts), importance, _trials(self.bits))
         else:
             status = native(f"{self._kernels}:encode")(*self._arguments(values, parts))
         if status:
@@ -94,6 +98,15 @@ def mlx_encoding(
     mode = "affine" if mode is None else mode
     widths, sizes = _choices(mode)
     return MlxEncoding(mode, widths[0] if bits is None else bits, sizes[0] if group_size is None else group_size, fit)
+
+
+@cache
+def _trials(bits: int) -> np.ndarray:
+    """The ranges that the search starts from: how many steps each end lies inside the group's extremes."""
+    # The R2 sequence covers a square evenly. Its strides are the inverse powers of the plastic number.
+    points = (0.5 + np.arange(TRIALS)[:, None] * [0.7548776662466927, 0.5698402909980532]) % 1
+    least, most = INSETS[bits]
+    return (least + points * (most - least)).astype(np.float32)
 
 
 def _choices(mode: str) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -16,7 +16,7 @@ from convlib.kernels.lanes import (
     to_float,
     where,
 )
-from convlib.kernels.mlx.groups import FINE, LARGEST_GROUP, NOT_FINITE, TOO_LARGE, all_finite, lane, read_batch
+from convlib.kernels.mlx.groups import BATCH, FINE, NOT_FINITE, TOO_LARGE, all_finite, lane, read_batch
 from convlib.kernels.mlx.packing import load_codes, store_codes
 
 LEAST_SCALE = 1e-7
@@ -48,7 +48,7 @@ def write_codes(weights: Any, scale: Any, bias: Any, codes: Any, start: int, cou
 
 @step
 def encode(values: Any, codes: Any, scales: Any, biases: Any, size: int, bits: int) -> int:
-    weights = float_array(LARGEST_GROUP)
+    weights = float_array(BATCH)
     for first in range(0, len(scales), LANES):
         count = min(LANES, len(scales) - first)
         low, high, finite = read_batch(values, first * size, count, size, weights)

@@ -9,13 +9,15 @@ from numba.extending import intrinsic
 
 from convlib.kernels.floats import load_lanes
 from convlib.kernels.jit import step
-from convlib.kernels.lanes import FLOATS, INTEGERS, LANES, everywhere, float_array, floats, greater, lesser, magnitude
+from convlib.kernels.lanes import FLOATS, INTEGERS, LANES, after, everywhere, floats, greater, lesser, magnitude
 
 LARGEST_GROUP = 128
 FINE, NOT_FINITE, TOO_LARGE = range(3)
 """What an encoder returns."""
 
 _TREE = 2 * LANES - 1
+BATCH = LARGEST_GROUP + 2 * _TREE
+"""The length of an array of lanes for `read_batch`: the weights, then room to find their extremes."""
 
 
 @intrinsic
@@ -43,7 +45,7 @@ def all_finite(values: Any) -> bool:
 @step
 def read_batch(values: Any, start: int, count: int, size: int, weights: Any) -> tuple[Any, Any, bool]:
     """Widen `count` groups into `weights`. Returns the least and greatest of each, and whether all are finite."""
-    lows, highs = float_array(_TREE), float_array(_TREE)
+    lows, highs = after(weights, LARGEST_GROUP), after(weights, LARGEST_GROUP + _TREE)
     runs = size // LANES
     zeros = floats(0)
     for group in range(count):

@@ -22,7 +22,7 @@ from convlib.kernels.lanes import (
     to_float,
     where,
 )
-from convlib.kernels.mlx.groups import FINE, LARGEST_GROUP, NOT_FINITE, lane, read_batch
+from convlib.kernels.mlx.groups import BATCH, FINE, NOT_FINITE, lane, read_batch
 from convlib.kernels.mlx.packing import load_codes, store_codes
 
 # Bits, bits of mantissa, the least normal exponent with F32's bias, and the greatest value.
@@ -70,7 +70,7 @@ def _nearest_e4m3(target: Any) -> tuple[Any, Any]:
 
 @step
 def encode(values: Any, codes: Any, scales: Any, size: int, bits: int) -> int:
-    weights = float_array(LARGEST_GROUP)
+    weights = float_array(BATCH)
     runs = size // LANES
     for first in range(0, len(scales), LANES):
         count = min(LANES, len(scales) - first)

@@ -19,7 +19,7 @@ _BYTES = ir.VectorType(ir.IntType(8), LANES)
 
 
 def _merges(bits: int) -> list[tuple[ir.VectorType, int, int]]:
-    """Neighbours merge until they fill whole bytes. For each merge: its words, and the bits that a half has and uses."""
+    """Neighbours merge until they fill whole bytes. For each merge: its words, and a half's size and used bits."""
     merges, size = [], 8
     while bits % 8:
         merges.append((ir.VectorType(ir.IntType(2 * size), 4 * LANES // size), size, bits))
