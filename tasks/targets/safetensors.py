@@ -4,6 +4,7 @@ from convlib.artifact import Plan, json_artifact
 from convlib.formats.shards import INDEX, sharded
 from convlib.model import Model
 from convlib.sources.config import repaired_config, with_dtype
+from convlib.sources.layouts import hugging_face_layout
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Options, Target
 from convlib.tensor.cast import cast
@@ -12,19 +13,21 @@ from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
 
 class Safetensors(Target):
     def plan(self, model: Model, options: Options) -> Plan:
-        tensors, config = dict(model.tensors), repaired_config(model)
+        restored = hugging_face_layout(model)
+        tensors, config = dict(restored.tensors), repaired_config(restored)
         if options.dtype:
             dtype = SHORT_NAMES[options.dtype]
             tensors |= {name: cast(tensor, dtype) for name, tensor in tensors.items() if tensor.dtype in FLOATS}
             config = with_dtype(config, dtype)
         totals = {"total_parameters": sum(tensor.size for tensor in tensors.values())}
-        # mlx-lm's `format` tells its loader that names and norms are already its own, so the source's is kept.
-        metadata = {"format": str(model.metadata.get("format", "pt"))}
+        # Without a config, weights that MLX saved keep their layout, and must go on saying so.
+        metadata = {"format": str(restored.metadata.get("format", "pt"))}
         artifacts = [*sharded(tensors, options.shard_size, metadata, totals), *side_files(model)]
         if model.config:
             artifacts.append(json_artifact("config.json", config, last=True))
         return Plan(
             artifacts,
             provenance={"dtype": options.dtype},
+            notes=restored.notes[len(model.notes) :],
             claims=("model*.safetensors", INDEX),
         )

@@ -1,0 +1,1 @@
+"""Adding a low-rank product to a matrix."""

@@ -1,0 +1,196 @@
+"""Each feature of PEFT: transformers gives the same logits from our output as PEFT does from the unmerged model."""
+
+import json
+
+import numpy as np
+import pytest
+
+from convlib.tasks import convert
+from tests.support.adapters import load_pretrained, logits, pretend_to_train
+from tests.support.models import make_llama
+from tests.support.oracles import need_hub_model, need_module
+
+LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 8}
+SMALL |= {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": 320, "pad_token_id": 0, "initializer_range": 0.1}
+SMALL |= {"bos_token_id": 1, "eos_token_id": 2}
+
+
+def check(tmp_path, adapted, *adapters, source=None):
+    """Returns the output's config."""
+    source, output = source or tmp_path / "base", tmp_path / "out"
+    convert(source, "safetensors", output=output, adapters=list(adapters or [tmp_path / "adapter"]))
+    expected = logits(adapted)
+    np.testing.assert_allclose(logits(load_pretrained(output)), expected, atol=2e-5 * np.abs(expected).max())
+    assert np.abs(logits(load_pretrained(source)) - expected[..., :320]).max() > 0.01
+    return json.loads((output / "config.json").read_text())
+
+
+def llama(tmp_path, **changes):
+    make_llama(tmp_path / "base", np.float32, **changes)
+    return load_pretrained(tmp_path / "base")
+
+
+def generated(tmp_path, kind, save=None, **settings):
+    torch, transformers = need_module("torch"), need_module("transformers")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base", **(save or {}))
+    return load_pretrained(tmp_path / "base")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_rslora": True},
+        # The first match wins, and a pattern covers whole parts of the path: `proj` matches nothing.
+        {"rank_pattern": {"layers.0.*q_proj": 2, "proj": 9, "q_proj": 7}, "alpha_pattern": {"(k|v)_proj": 3.5}},
+        {"use_rslora": True, "rank_pattern": {"^model.layers.1.mlp.up_proj": 8}},
+        {"use_dora": True},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens", "v_proj"], "use_dora": True},
+        {"modules_to_save": ["lm_head", "input_layernorm"]},
+        {"trainable_token_indices": [17, 5, 6, 7, 319]},
+        {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [0, 1]}},
+        {"init_lora_weights": "gaussian", "layers_to_transform": [1]},
+        {"init_lora_weights": "orthogonal", "size": 0.01},
+        {"target_modules": [], "target_parameters": ["up_proj.weight"], "rank_pattern": {"up_proj.weight": 2}},
+    ],
+    ids=str,
+)
+def test_options(tmp_path, options):
+    check(tmp_path, pretend_to_train(llama(tmp_path), tmp_path / "adapter", **{"target_modules": LINEAR, **options}))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_factors_of_16_bits(tmp_path, dtype):
+    dtype = getattr(need_module("torch"), dtype)
+    check(tmp_path, pretend_to_train(llama(tmp_path), tmp_path / "adapter", dtype=dtype, target_modules=LINEAR))
+
+
+@pytest.mark.parametrize("options", [{"bias": "all"}, {"bias": "lora_only"}, {"lora_bias": True}], ids=str)
+def test_biases(tmp_path, options):
+    model = generated(tmp_path, "qwen2", **SMALL)
+    check(tmp_path, pretend_to_train(model, tmp_path / "adapter", target_modules=["q_proj", "v_proj"], **options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["c_attn", "c_proj"]},
+        {"target_modules": ["attn.c_proj"]},
+        {"target_modules": ["attn.c_proj", "lm_head"]},
+        {"target_modules": ["c_attn", "c_proj"], "use_dora": True},
+    ],
+    ids=str,
+)
+def test_fan_in_fan_out(tmp_path, options):
+    model = generated(tmp_path, "gpt2", n_embd=32, n_layer=2, n_head=4, vocab_size=320, initializer_range=0.1)
+    check(tmp_path, pretend_to_train(model, tmp_path / "adapter", fan_in_fan_out=True, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "tied"),
+    [
+        ({}, True),
+        ({"modules_to_save": ["lm_head"]}, False),
+        ({"modules_to_save": ["embed_tokens"]}, False),
+        ({"modules_to_save": ["embed_tokens", "lm_head"]}, False),
+        ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
+        ({"target_modules": ["embed_tokens"]}, False),
+        ({"target_modules": ["lm_head"]}, False),
+        ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
+        ({"trainable_token_indices": [17, 99]}, True),
+    ],
+    ids=str,
+)
+def test_tying_follows(tmp_path, options, tied):
+    model = llama(tmp_path, tie_word_embeddings=True)
+    adapted = pretend_to_train(model, tmp_path / "adapter", **{"target_modules": ["q_proj"], **options})
+    assert check(tmp_path, adapted)["tie_word_embeddings"] is tied
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+    ],
+    ids=str,
+)
+def test_grown_vocabulary(tmp_path, options, tied):
+    model = llama(tmp_path, tie_word_embeddings=tied)
+    model.resize_token_embeddings(325, mean_resizing=False)
+    adapted = pretend_to_train(model, tmp_path / "adapter", **{"target_modules": ["q_proj"], **options})
+    assert check(tmp_path, adapted)["vocab_size"] == 325
+
+
+def test_keys_of_a_bare_backbone(tmp_path):
+    model = llama(tmp_path)
+    pretend_to_train(model.model, tmp_path / "adapter", target_modules=LINEAR)
+    check(tmp_path, model)
+
+
+def test_multimodal_keys_and_nested_config(tmp_path):
+    transformers = need_module("transformers")
+    vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SMALL, vision_config=vision | {"image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    model = load_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(325, mean_resizing=False)
+    options = {"target_modules": ["q_proj", "patch_embedding"], "modules_to_save": ["embed_tokens", "lm_head"]}
+    adapted = pretend_to_train(model, tmp_path / "adapter", **options)
+    text = check(tmp_path, adapted)["text_config"]
+    assert (text["vocab_size"], text["tie_word_embeddings"]) == (325, False)
+    ours, theirs = load_pretrained(tmp_path / "out").state_dict(), adapted.merge_and_unload().state_dict()
+    seeing = [name for name in ours if "vision_tower" in name]
+    assert any("patch_embedding" in name for name in seeing)
+    for name in seeing:
+        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6)
+
+
+BOTH = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "parameters"),
+    [
+        ("mixtral", {"num_local_experts": 3}, [*BOTH, "mlp.gate.weight"]),
+        ("qwen3_moe", {"num_experts": 3, "moe_intermediate_size": 16}, BOTH),
+        ("qwen3_moe", {"num_experts": 3, "moe_intermediate_size": 24}, BOTH[1:]),
+        ("qwen3_moe", {"num_experts": 3, "moe_intermediate_size": 32, "save": {"save_original_format": False}}, BOTH),
+        ("gpt_oss", {"num_local_experts": 3, "intermediate_size": 32}, BOTH),
+        ("gpt_oss", {"num_local_experts": 3, "intermediate_size": 32}, BOTH[1:]),
+    ],
+)
+def test_experts(tmp_path, kind, settings, parameters):
+    model = generated(tmp_path, kind, **SMALL | settings, num_experts_per_tok=2)
+    options = {"target_modules": ["q_proj"], "target_parameters": parameters, "rank_pattern": {"down_proj": 2}}
+    check(tmp_path, pretend_to_train(model, tmp_path / "adapter", **options))
+
+
+def test_adapters_merge_in_order(tmp_path):
+    first = pretend_to_train(llama(tmp_path), tmp_path / "first", target_modules=LINEAR).merge_and_unload()
+    # DoRA rescales what came before, so the order matters.
+    second = pretend_to_train(first, tmp_path / "second", target_modules=LINEAR, use_dora=True)
+    check(tmp_path, second, tmp_path / "first", tmp_path / "second")
+
+
+def test_smollm2(tmp_path):
+    source = need_hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = load_pretrained(source)
+    before = logits(model)
+    options = {"target_modules": LINEAR, "use_rslora": True, "modules_to_save": ["lm_head"], "size": 0.01}
+    expected = logits(pretend_to_train(model, tmp_path / "adapter", **options))
+    del model
+    convert(source, "safetensors", output=tmp_path / "out", adapters=[tmp_path / "adapter"])
+    error = np.linalg.norm(logits(load_pretrained(tmp_path / "out")) - expected)
+    # The merged weights are rounded to BF16, and PEFT's branch is not.
+    assert error < 0.05 * np.linalg.norm(before - expected)
