@@ -210,30 +210,6 @@ def transpose(typing: Any, square: Any) -> Any:
     return types.none(square), lower
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    matrix = context.make_array(signature.args[0])(context, builder, values[0])
-    return cgutils.get_item_pointer(context, builder, signature.args[0], matrix, values[1:3])
-
-
-@intrinsic
-def read_words(typing: Any, matrix: Any, row: Any, offset: Any) -> Any:
-    """The 64 bytes at an offset in a row of a matrix of bytes."""
-
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _address(context, builder, signature, values)
-        return builder.load(builder.bitcast(address, INTEGERS.llvm.as_pointer()), align=1)
-
-    return INTEGERS(matrix, types.intp, types.intp), lower
-
-
-@intrinsic
-def write_bytes(typing: Any, matrix: Any, row: Any, offset: Any, array: Any, count: Any) -> Any:
-    """Copy the first bytes of an array of lanes to an offset in a row of a matrix of bytes."""
-
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        cgutils.raw_memcpy(builder, _address(context, builder, signature, values), values[3], values[4], 1)
-
-    return types.none(matrix, types.intp, types.intp, array, types.intp), lower
 
 
 @intrinsic

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 from convlib.errors import BadValues, ConvlibError
-from convlib.tensor.dtypes import SHORT_NAMES
+from convlib.kernels.native import native
+from convlib.tensor.base import Box, Needs, Tensor, Tile, extent
+from convlib.tensor.dtypes import FLOATS, LONG_NAMES
 from convlib.tensor.encoding import Encoding
+from convlib.tensor.layout import reinterpret
+from convlib.tensor.mlx_encoding import MlxEncoding
 
 BLOCKS = {
     "Q8_0": (32, 34),
@@ -22,6 +26,17 @@ BLOCKS = {
     "MXFP4": (32, 17),
 }
 """The values and the bytes in a block of each type."""
+
+_ENCODERS = {
+    "Q8_0": native("convlib.kernels.ggml.small_blocks:encode_q8_0"),
+    "Q4_0": native("convlib.kernels.ggml.small_blocks:nibble_encoder", 4, False),
+    "Q4_1": native("convlib.kernels.ggml.small_blocks:nibble_encoder", 4, True),
+    "Q5_0": native("convlib.kernels.ggml.small_blocks:nibble_encoder", 5, False),
+    "Q5_1": native("convlib.kernels.ggml.small_blocks:nibble_encoder", 5, True),
+    "Q4_K": native("convlib.kernels.ggml.k_blocks:shifted_encoder", 4),
+    "Q5_K": native("convlib.kernels.ggml.k_blocks:shifted_encoder", 5),
+    "Q6_K": native("convlib.kernels.ggml.k_blocks:encode_q6_k"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,8 @@ class GgmlEncoding(Encoding):
         return self.type not in ("Q8_0", "MXFP4")
 
     def parts(self, columns: int, dtype: str) -> Sequence[tuple[int, str]]:
+        if dtype not in FLOATS:
+            raise ConvlibError(f"{LONG_NAMES[dtype]} weights cannot become {self.type}. Save the model as bfloat16.")
         if columns % self.block_size:
             raise ConvlibError(
                 f"Rows of {columns:,} weights do not divide into {self.type} blocks of {self.block_size}. "
@@ -51,38 +68,45 @@ class GgmlEncoding(Encoding):
         return [(columns // self.block_size * self.block_bytes, "U8")]
 
     def encode(self, values: np.ndarray, importance: np.ndarray | None, parts: Sequence[np.ndarray]) -> None:
-        from convlib.kernels.ggml.blocks import SOURCE_TYPES
-
-        source_type = SOURCE_TYPES[SHORT_NAMES[values.dtype.name]]
-        weights = _read_only(importance) if importance is not None and self.uses_importance else None
-        if self._kernel()(_read_only(values.view(np.uint8)), source_type, weights, parts[0]):
+        if self.type == "MXFP4":
+            raise BadValues("is not MXFP4 in the source, and convlib only moves MXFP4 codes. Choose another type")
+        if _ENCODERS[self.type](values, importance if self.uses_importance else None, parts[0].view(np.uint16)):
             return
         if np.isfinite(values).all():
-            raise BadValues(f"holds a value too large for the F16 scales of {self.type}. Keep it as BF16 or F32")
-        raise BadValues("holds NaN or infinity")
+            raise BadValues(f"holds a value too large for the F16 scales of {self.type}. Keep this weight unquantized")
+        raise BadValues("holds NaN or infinity, which cannot be quantized. Check the source")
 
     def decode(self, parts: Sequence[np.ndarray], values: np.ndarray) -> None:
         import gguf
 
         values[...] = gguf.dequantize(parts[0], gguf.GGMLQuantizationType[self.type])
 
-    def _kernel(self) -> Any:
-        from convlib.kernels.ggml import k_blocks, small_blocks
-
-        match self.type:
-            case "Q8_0":
-                return small_blocks.encode_q8_0
-            case "Q4_0" | "Q4_1" | "Q5_0" | "Q5_1":
-                return small_blocks.nibble_encoder(int(self.type[1]), has_offset=self.type.endswith("1"))
-            case "Q4_K" | "Q5_K":
-                return k_blocks.shifted_encoder(int(self.type[1]))
-            case "Q6_K":
-                return k_blocks.encode_q6_k
-        raise BadValues("is not MXFP4 in the source, and only such weights can be written as MXFP4")
+    def adopt(self, stored: Encoding, parts: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if self.type != "MXFP4" or stored != MlxEncoding("mxfp4", 4, 32):
+            return super().adopt(stored, parts)
+        codes, scales = reinterpret(parts[0], "U8"), parts[1]
+        return (Mxfp4Blocks((*scales.shape[:-1], scales.shape[-1] * self.block_bytes), "U8", codes, scales),)
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    # Numba would compile a kernel once for arrays that can be written to, and again for those that cannot.
-    view = array.view()
-    view.flags.writeable = False
-    return view
+@dataclass(frozen=True, eq=False, repr=False)
+class Mxfp4Blocks(Tensor):
+    """MXFP4 rows in ggml's layout, from the codes and scales that MLX and transformers keep apart."""
+
+    codes: Tensor
+    scales: Tensor
+
+    def needs(self, box: Box) -> Needs:
+        return [(part, (*box[:-1], (0, part.shape[-1]))) for part in (self.codes, self.scales)]
+
+    def working_bytes(self, box: Box) -> int:
+        # The rows, and a copy of the inputs if they are strided.
+        return 2 * super().working_bytes((*box[:-1], (0, self.shape[-1])))
+
+    def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
+        codes, scales = map(tile.contiguous, inputs)
+        # The scale 255 is NaN in the source, and ggml would read it as a number.
+        if scales.max(initial=0) == 255:
+            raise BadValues("holds an MXFP4 scale that is NaN. Check the source")
+        rows = tile.empty((*extent(box)[:-1], self.shape[-1]), "U8")
+        native("convlib.kernels.ggml.mxfp4:repack")(codes.reshape(-1, 16), scales.reshape(-1), rows.reshape(-1, 17))
+        return rows[..., slice(*box[-1])]

@@ -1,7 +1,8 @@
-"""Moving blocks between rows of bytes and lanes. Past the last row, the spare lanes repeat it."""
+"""Moving blocks between rows and lanes. Past the last row, the spare lanes repeat it."""
 
 from typing import Any
 
+from convlib.kernels.floats import load_lanes, store_first
 from convlib.kernels.jit import step
 from convlib.kernels.lanes import (
     LANES,
@@ -12,16 +13,11 @@ from convlib.kernels.lanes import (
     integer_array,
     integers,
     magnitude,
-    read_words,
     to_bits,
     to_float,
     transpose,
     where,
-    write_bytes,
 )
-
-BF16, F16, F32 = range(3)
-SOURCE_TYPES = {"BF16": BF16, "F16": F16, "F32": F32}
 
 # The bits of 2^30. No F16 scale reaches that far, and a sum that overflowed could pass for a block of zeros.
 TOO_LARGE = 0x4E800000
@@ -70,43 +66,25 @@ def put_fields(out: Any, codes: Any, count: int, shift: int, width: int) -> None
 
 
 @step
-def load_block(values: Any, source_type: int, row: int, column: int, size: int, x: Any) -> bool:
+def load_block(values: Any, row: int, column: int, size: int, x: Any) -> bool:
     """Read a block of each row from `row` on, and tell whether all values are finite and of a size to encode."""
-    words = integer_array(LANES)
-    width = 4 if source_type == F32 else 2
-    for start in range(0, size, 4 * LANES // width):
-        for lane in range(LANES):
-            words[lane] = read_words(values, min(row + lane, len(values) - 1), (column + start) * width)
-        transpose(words)
-        _widen(words, source_type, after(x, start))
     largest = integers(0)
-    for index in range(size):
-        largest = greater(to_bits(x[index]) & 0x7FFFFFFF, largest)
+    for start in range(0, size, LANES):
+        for lane in range(LANES):
+            run = x[start + lane] = load_lanes(values, (min(row + lane, len(values) - 1), column + start))
+            largest = greater(to_bits(run) & 0x7FFFFFFF, largest)
+        transpose(after(x, start))
     return everywhere(largest < TOO_LARGE)
 
 
 @step
-def _widen(words: Any, source_type: int, x: Any) -> None:
-    if source_type == BF16:
-        for index in range(LANES):
-            x[2 * index], x[2 * index + 1] = from_bits(words[index] << 16), from_bits(words[index] & ~0xFFFF)
-    elif source_type == F16:
-        for index in range(LANES):
-            x[2 * index], x[2 * index + 1] = from_half(words[index]), from_half(words[index] >> 16)
-    else:
-        for index in range(LANES):
-            x[index] = from_bits(words[index])
-
-
-@step
 def store_block(out: Any, size: int, blocks: Any, row: int, block: int) -> None:
-    """Write the low bytes of `out` as one block of each row from `row` on. Its length is a multiple of 64."""
-    words = integer_array(LANES)
-    for start in range(0, size, 4 * LANES):
-        for index in range(LANES):
-            four = after(out, start + 4 * index)
-            words[index] = four[0] & 255 | (four[1] & 255) << 8 | (four[2] & 255) << 16 | four[3] << 24
-        transpose(words)
+    """Write the low bytes of `out` as one block of each row from `row` on. `blocks` holds them in pairs."""
+    pairs = integer_array(LANES)
+    for start in range(0, size // 2, LANES):
+        count = min(size // 2 - start, LANES)
+        for index in range(count):
+            pairs[index] = out[2 * (start + index)] & 255 | out[2 * (start + index) + 1] << 8
+        transpose(pairs)
         for lane in range(LANES):
-            at = min(row + lane, len(blocks) - 1)
-            write_bytes(blocks, at, block * size + start, after(words, lane), min(size - start, 4 * LANES))
+            store_first(blocks, (min(row + lane, len(blocks) - 1), block * size // 2 + start), pairs[lane], count)

@@ -1,9 +1,8 @@
 """The K types: 256 values to a block, in groups whose scales are small multiples of the block's F16 scale.
 
-A kernel takes rows of floats as bytes, fills rows of blocks, and tells whether every value could be encoded.
+A kernel takes rows of floats, fills rows of blocks, and tells whether every value could be encoded.
 """
 
-from functools import cache
 from typing import Any
 
 from convlib.kernels.ggml.blocks import from_half, load_block, put_fields, put_half, store_block, to_half
@@ -20,7 +19,7 @@ from convlib.kernels.ggml.search import (
     round_factors,
     weigh,
 )
-from convlib.kernels.jit import kernel, step
+from convlib.kernels.jit import step
 from convlib.kernels.lanes import (
     LANES,
     after,
@@ -90,18 +89,17 @@ def _put_factors(out: Any, factors: Any) -> None:
             factors[whole], factors[split] = byte & 63, factors[split] & 15 | byte >> 6 << 4
 
 
-@cache
 def shifted_encoder(bits: int) -> Any:
     """The kernel of Q4_K or Q5_K: 8 groups of 32, each with x = scale * a * code - shift * b."""
     nibbles = 16 + 32 * (bits - 4)
     size, top = nibbles + 128, (1 << bits) - 1
 
-    @kernel
-    def encode(values: Any, source_type: int, importance: Any, blocks: Any) -> bool:
-        x, codes, factors, out = float_array(256), integer_array(256), integer_array(16), integer_array(192)
+    @step
+    def encode(values: Any, importance: Any, blocks: Any) -> bool:
+        x, codes, factors, out = float_array(256), integer_array(256), integer_array(16), integer_array(size)
         for row in range(0, len(values), LANES):
-            for block in range(blocks.shape[1] // size):
-                if not load_block(values, source_type, row, 256 * block, 256, x):
+            for block in range(values.shape[1] // 256):
+                if not load_block(values, row, 256 * block, 256, x):
                     return False
                 if importance is None:
                     scale, shift = _fit_plain(x, bits, codes, factors)
@@ -124,14 +122,14 @@ def shifted_encoder(bits: int) -> Any:
     return encode
 
 
-@kernel
-def encode_q6_k(values: Any, source_type: int, importance: Any, blocks: Any) -> bool:
+@step
+def encode_q6_k(values: Any, importance: Any, blocks: Any) -> bool:
     """16 groups of 16, each with x = scale * a * (code - 32)."""
     x, weights, scales = float_array(256), float_array(16), float_array(16)
-    codes, out = integer_array(256), integer_array(256)
+    codes, out = integer_array(256), integer_array(210)
     for row in range(0, len(values), LANES):
-        for block in range(blocks.shape[1] // 210):
-            if not load_block(values, source_type, row, 256 * block, 256, x):
+        for block in range(values.shape[1] // 256):
+            if not load_block(values, row, 256 * block, 256, x):
                 return False
             for at in range(0, 256, 16):
                 for index in range(16):

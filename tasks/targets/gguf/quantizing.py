@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from convlib.tasks.rules import Rule, assign
-from convlib.tasks.target import Options
-from convlib.tasks.targets.gguf.presets import ALIASES, FALLBACKS, PRESETS, PresetName, Traits, is_matrix, preset_type
 from msgspec import Meta
 from msgspec.structs import replace
 
 from convlib.errors import ConvlibError, some, unknown
 from convlib.formats.gguf import TYPES, GgufTensor, Value, plain, string, u32
 from convlib.sources.imatrix import Imatrix, read_imatrix
+from convlib.tasks.rules import Rule, assign
+from convlib.tasks.target import Options
+from convlib.tasks.targets.gguf.presets import ALIASES, FALLBACKS, PRESETS, PresetName, Traits, is_matrix, preset_type
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast
 from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
-from convlib.tensor.encoding import encode
+from convlib.tensor.encoding import encode, moves
 from convlib.tensor.ggml_encoding import BLOCKS, GgmlEncoding
 
 __all__ = ["Quantized", "Quantizing", "Traits", "quantize", "typed", "variants"]
@@ -26,11 +26,6 @@ __all__ = ["Quantized", "Quantizing", "Traits", "quantize", "typed", "variants"]
 QUANTIZATION_VERSION = 2
 KEEP = "keep"
 MXFP4 = GgmlEncoding("MXFP4")
-
-
-def moves(tensor: Tensor, encoding: GgmlEncoding) -> bool:
-    """No source hands over its codes yet."""
-    return False
 
 
 class Quantizing(Options, frozen=True, kw_only=True):
@@ -88,9 +83,7 @@ def quantize(
     notes = _fallback_notes(matrices, wanted, types)
     has_mxfp4 = "MXFP4" in types.values()
     if has_mxfp4 and preset != "MXFP4_MOE":
-        notes.append(
-            "Weights that are MXFP4 in the source stay MXFP4: another type would only add error or size."
-        )
+        notes.append("Weights that are MXFP4 in the source stay MXFP4: another type would only add error or size.")
     file_type = PRESETS["MXFP4_MOE" if has_mxfp4 and preset in FLOATS else preset].file_type
     metadata = {"general.file_type": u32(file_type), "general.quantization_version": u32(QUANTIZATION_VERSION)}
     if imatrix:
