@@ -1,0 +1,89 @@
+"""Taking a checkpoint's tensors by name and shape, and naming them as llama.cpp does.
+
+A tensor that is missing, has another shape than the config implies, or is left over, is an error.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from convlib.cache import remembered
+from convlib.errors import ConvlibError, some
+from convlib.tensor.base import Tensor
+from convlib.tensor.dtypes import FLOATS
+
+Weights = dict[str, Tensor]
+
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+BACKBONES = ("model.", "language_model.model.", "model.language_model.", "")
+HEADS = (HEAD, f"language_model.{HEAD}")
+RECOMPUTED = re.compile(r".*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
+VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The tensors under a prefix. All scopes of a checkpoint share `left`, the tensors not yet taken."""
+
+    left: Weights
+    prefix: str = ""
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.left
+
+    def under(self, prefix: str) -> "Scope":
+        return Scope(self.left, self.prefix + prefix)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        name = self.prefix + name
+        if name not in self.left:
+            raise ConvlibError(f"The weights lack {name}, which config.json calls for. Check that both are complete.")
+        tensor = self.left.pop(name)
+        if tensor.shape != shape:
+            raise ConvlibError(
+                f"{name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
+                "Use the config that came with the weights."
+            )
+        if tensor.dtype not in FLOATS:
+            raise ConvlibError(f"{name} is {tensor.dtype}. Save the model as BF16, F16 or F32.")
+        return tensor
+
+    def linear(self, module: str, rows: int, columns: int, bias: bool = False) -> Weights:
+        shapes = {f"{module}.weight": (rows, columns), **({f"{module}.bias": (rows,)} if bias else {})}
+        return {name: self.take(name, *shape) for name, shape in shapes.items()}
+
+    def norms(self, width: int, *modules: str) -> Weights:
+        return {f"{module}.weight": self.take(f"{module}.weight", width) for module in modules}
+
+
+def backbone(tensors: Mapping[str, Tensor]) -> Scope:
+    """The language model, whichever class saved it."""
+    prefix = next((prefix for prefix in BACKBONES if prefix + EMBEDDING in tensors), BACKBONES[0])
+    return Scope(dict(tensors), prefix)
+
+
+def check_all_taken(scope: Scope, architecture: str) -> list[str]:
+    """Returns a note on what was dropped, if the user would miss it."""
+    left = [name for name in scope.left if not RECOMPUTED.fullmatch(name)]
+    if strays := [name for name in left if not VISION.match(name)]:
+        raise ConvlibError(
+            f"llama.cpp's {architecture} has no place for {some(strays, 3)}. "
+            "Check that config.json belongs to these weights, or choose another target."
+        )
+    return [f"The vision tower and projector ({len(left):,} tensors) are left out: the file is text only."] * bool(left)
+
+
+def gguf_names(architecture: str, names: list[str]) -> dict[str, str]:
+    """gguf-py's name for each of transformers' names. Importing it takes longer than planning, hence the cache."""
+
+    def look_up() -> bytes:
+        import gguf
+
+        (known,) = (known for known, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+        table = gguf.TensorNameMap(known, 1)
+        return msgspec.json.encode({name: table.get_name(name, (".weight", ".bias")) for name in names})
+
+    return msgspec.json.decode(remembered("gguf-names", (architecture, names), look_up), type=dict[str, str])

@@ -1,0 +1,124 @@
+"""Rotary embeddings. Each kind of scaling is written so that llama.cpp computes what transformers does."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from convlib.errors import ConvlibError
+from convlib.formats.gguf import f32, string, u32
+from convlib.sources.config import Config, setting
+from convlib.tasks.targets.gguf.settings import Settings, Sizes, count, positive, unsupported
+from convlib.tensor.stored import constant
+
+ORIGINAL = "original_max_position_embeddings"
+YARN_BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
+
+
+def rope_settings(sizes: Sizes, kinds: Sequence[str]) -> Settings:
+    """`kinds` are the scalings that llama.cpp has for the architecture."""
+    rope = _parameters(sizes)
+    kind = setting(rope, "rope_type", str, setting(rope, "type", str, "default"))
+    if kind not in ("default", *kinds):
+        raise unsupported(f"config.json has the rope type {kind!r} for a {sizes.config['model_type']} model")
+    scaled = SCALINGS[kind](rope, sizes)
+    return Settings({"rope.freq_base": f32(positive(rope, "rope_theta")), **scaled.keys}, scaled.tensors)
+
+
+def rotated_dims(sizes: Sizes) -> int:
+    dims = int(sizes.head_dim * positive(_parameters(sizes), "partial_rotary_factor", 1.0))
+    if dims % 2 or not 0 < dims <= sizes.head_dim:
+        raise ConvlibError(
+            f"partial_rotary_factor in config.json must rotate whole pairs of a head, not {dims} values."
+        )
+    return dims
+
+
+def original_context(sizes: Sizes) -> int:
+    """As in transformers, Phi-3's top-level spelling wins."""
+    return count(sizes.config, ORIGINAL, count(_parameters(sizes), ORIGINAL, sizes.context))
+
+
+def _parameters(sizes: Sizes) -> Config:
+    shared = {key: sizes.config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    return shared | setting(sizes.config, "rope_scaling", dict, {})
+
+
+def _unscaled(rope: Config, sizes: Sizes) -> Settings:
+    return Settings()
+
+
+def _linear(rope: Config, sizes: Sizes) -> Settings:
+    return Settings({"rope.scaling.type": string("linear"), "rope.scaling.factor": f32(positive(rope, "factor"))})
+
+
+def _yarn(rope: Config, sizes: Sizes) -> Settings:
+    original = original_context(sizes)
+    factor = positive(rope, "factor", sizes.context / original)
+    keys = {
+        "rope.scaling.type": string("yarn"),
+        "rope.scaling.factor": f32(factor),
+        "rope.scaling.original_context_length": u32(original),
+    }
+    for key, fixed in YARN_BETAS.items():
+        if rope.get(key):
+            if positive(rope, key) != fixed:
+                raise unsupported(f"config.json has a YaRN {key} other than {fixed:g}")
+            keys[f"rope.scaling.yarn_{key}"] = f32(fixed)
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    wanted = magnitude(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        wanted = magnitude(positive(rope, "mscale")) / magnitude(positive(rope, "mscale_all_dim"))
+    # llama.cpp always applies the paper's magnitude, and ignores the key yarn_attn_factor.
+    if (correction := positive(rope, "attention_factor", wanted) / magnitude(1)) != 1:
+        keys["rope.scaling.attn_factor"] = f32(correction)
+    return Settings(keys)
+
+
+def _llama3(rope: Config, sizes: Sizes) -> Settings:
+    """A divisor for each frequency. The steps are in F32 and in PyTorch's order, so as to round as it does."""
+    factor, original = positive(rope, "factor", 8.0), original_context(sizes)
+    low, high = positive(rope, "low_freq_factor", 1.0), positive(rope, "high_freq_factor", 4.0)
+    exponents = np.arange(0, sizes.head_dim, 2, dtype=np.float32) / sizes.head_dim
+    with np.errstate(all="ignore"):
+        frequencies = 1 / (positive(rope, "rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+        wavelengths = 1 / frequencies * (2 * math.pi)
+        blend = (1 / wavelengths * original - low) / (high - low)
+        between = 1 / ((1 - blend) / factor + blend)
+    divisors = np.select([wavelengths < original / high, wavelengths > original / low], [1, factor], between)
+    return Settings(tensors={"rope_freqs.weight": constant(divisors.astype(np.float32))})
+
+
+def _longrope(rope: Config, sizes: Sizes) -> Settings:
+    original, pairs = original_context(sizes), rotated_dims(sizes) // 2
+    stretch = positive(rope, "factor", sizes.context / original)
+    magnitude = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(max(original, 2)))
+    keys = {
+        "rope.scaling.original_context_length": u32(original),
+        "rope.scaling.attn_factor": f32(positive(rope, "attention_factor", magnitude)),
+    }
+    if sizes.config["model_type"] != "phi3":
+        keys["rope.scaling.type"] = string("longrope")
+    tensors = {}
+    for reach in ("long", "short"):
+        key = f"{reach}_factor"
+        factors = [positive({key: factor}, key) for factor in setting(rope, key, list)]
+        if len(factors) != pairs:
+            raise ConvlibError(f"{key} in config.json must have {pairs} numbers, not {len(factors)}.")
+        tensors[f"rope_factors_{reach}.weight"] = constant(np.array(factors, np.float32))
+    return Settings(keys, tensors)
+
+
+SCALINGS: dict[str, Callable[[Config, Sizes], Settings]] = {
+    "default": _unscaled,
+    # It starts to scale only past max_position_embeddings, which is the context that the file declares.
+    "dynamic": _unscaled,
+    "linear": _linear,
+    "yarn": _yarn,
+    "llama3": _llama3,
+    "longrope": _longrope,
+    "su": _longrope,
+}

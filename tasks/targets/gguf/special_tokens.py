@@ -1,0 +1,82 @@
+"""Which tokens begin, end and pad a text, gathered from the five files that may say so."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from convlib.errors import ConvlibError
+from convlib.formats.gguf import Value, boolean, u32
+from convlib.sources.config import Config
+from convlib.tasks.targets.gguf.tokenizer_json import TokenizerJson
+
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+"""transformers' names, and GGUF's in its own spelling."""
+# llama.cpp stops at these by their text alone.
+KNOWN_STOPS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "</s>"),
+)
+SPARE_STOP_KEYS = ("eom_token_id", "eot_token_id")
+
+
+def special_keys(
+    ids: Mapping[str, int],
+    named: Config,
+    numbered: Sequence[Config],
+    tokenizer: TokenizerJson | None,
+    adds_bos: bool,
+) -> tuple[dict[str, Value], list[str]]:
+    """The keys under `tokenizer.ggml.`, and notes.
+
+    A token that `named` gives by its text wins over the ids in `numbered`. `adds_bos` holds where no file says.
+    """
+    chosen, stops = {}, _listed(numbered, "eos", len(ids))
+    for role in ROLES:
+        entry = named.get(f"{role}_token")
+        text = entry.get("content") if isinstance(entry, dict) else entry
+        if found := [ids[text]] if isinstance(text, str) and text in ids else _listed(numbered, role, len(ids)):
+            chosen[role] = found[0]
+    if "eos" not in chosen:
+        raise ConvlibError("No file names the token that ends a text. Set eos_token in tokenizer_config.json.")
+    stops.insert(0, chosen["eos"])
+
+    if tokenizer is None:
+        adds = {"bos": named.get("add_bos_token", adds_bos) is True, "eos": named.get("add_eos_token") is True}
+    else:
+        # llama.cpp can add no tokens but these two, so they must be the ones that the tokenizer adds.
+        around = _added_around(tokenizer, ids)
+        adds = {role: role in around for role in ("bos", "eos")}
+        chosen |= around
+    keys = {f"{ROLES[role]}_token_id": u32(id) for role, id in chosen.items()}
+    keys |= {f"add_{role}_token": boolean(added and role in chosen) for role, added in adds.items()}
+
+    recognised = {chosen["eos"], *(ids.get(text) for text in KNOWN_STOPS)}
+    others = [id for id in dict.fromkeys(stops) if id not in recognised]
+    keys |= {key: u32(id) for key, id in zip(SPARE_STOP_KEYS, others, strict=False)}
+    lost = others[len(SPARE_STOP_KEYS) :]
+    return keys, [f"GGUF holds three stop tokens, so llama.cpp may not stop at the ids {lost}."] * bool(lost)
+
+
+def _listed(configs: Sequence[Config], role: str, size: int) -> list[int]:
+    entries = (config.get(f"{role}_token_id") for config in configs)
+    ids = (id for entry in entries for id in (entry if isinstance(entry, list) else [entry]))
+    return [id for id in ids if type(id) is int and 0 <= id < size]
+
+
+def _added_around(tokenizer: TokenizerJson, ids: Mapping[str, int]) -> dict[str, int]:
+    """The tokens that the post-processor puts before and after a text, as `bos` and `eos`."""
+    around: dict[str, int] = {}
+    for step in tokenizer.post_processors:
+        template: Any = [] if step.get("type") == "ByteLevel" else step.get("single")
+        role = "bos"
+        for item in template if isinstance(template, list) else [None]:
+            match item:
+                case {"Sequence": _}:
+                    role = "eos"
+                case {"SpecialToken": {"id": str(text)}} if text in ids and role not in around:
+                    around[role] = ids[text]
+                case _:
+                    raise ConvlibError(
+                        "The post_processor in tokenizer.json adds more than one known token before or after a text, "
+                        "which llama.cpp cannot do. Choose another target."
+                    )
+    return around

@@ -1,0 +1,81 @@
+"""From a checkpoint to llama.cpp's model: float tensors under its names, and its keys."""
+
+from dataclasses import dataclass
+
+from convlib.errors import ConvlibError
+from convlib.formats.gguf import Value, u32
+from convlib.model import Model
+from convlib.sources.config import TIED
+from convlib.tasks.targets.gguf.architectures import Architecture, read_architecture
+from convlib.tasks.targets.gguf.checkpoint import (
+    EMBEDDING,
+    HEAD,
+    HEADS,
+    Scope,
+    Weights,
+    backbone,
+    check_all_taken,
+    gguf_names,
+)
+from convlib.tasks.targets.gguf.presets import Traits
+from convlib.tasks.targets.gguf.rope import rope_settings
+from convlib.tasks.targets.gguf.settings import Sizes, common_settings, count
+from convlib.tensor.base import Tensor
+
+
+@dataclass(frozen=True)
+class Translation:
+    traits: Traits
+    vocabulary_size: int
+    weights: Weights
+    source_names: dict[str, list[str]]
+    """What transformers calls each weight, for rules."""
+    metadata: dict[str, Value]
+    notes: list[str]
+
+
+def translate(model: Model) -> Translation:
+    architecture, sizes = read_architecture(model.config)
+    scope = backbone(model.tensors)
+    stored = model.tensors.get(scope.prefix + EMBEDDING)
+    rows = count(sizes.config, "vocab_size", stored.shape[0] if stored and stored.shape else 1)
+    embedding = scope.take(EMBEDDING, rows, sizes.hidden)
+    layers = [architecture.layer(scope.under(f"layers.{number}."), sizes) for number in range(sizes.layers)]
+    last = {"model.norm.weight": architecture.final_norm(scope.take("norm.weight", sizes.hidden))}
+    last |= _head(Scope(scope.left), embedding, architecture, sizes)
+    notes = check_all_taken(scope, architecture.name)
+
+    in_layers = list(dict.fromkeys(f"model.layers.0.{name}" for layer in layers for name in layer))
+    names = gguf_names(architecture.name, [f"model.{EMBEDDING}", *in_layers, *last])
+    entries = [(names[f"model.{EMBEDDING}"], f"model.{EMBEDDING}", embedding)]
+    for number, layer in enumerate(layers):
+        for name, tensor in layer.items():
+            renamed = names[f"model.layers.0.{name}"].replace("blk.0.", f"blk.{number}.")
+            entries.append((renamed, f"model.layers.{number}.{name}", tensor))
+    entries += [(names[name], name, tensor) for name, tensor in last.items()]
+
+    weights = {name: tensor for name, _, tensor in entries}
+    keys = {"vocab_size": u32(rows)} if architecture.name == "llama" else {}
+    for settings in (common_settings(sizes), rope_settings(sizes, architecture.ropes), architecture.settings(sizes)):
+        keys |= settings.keys
+        weights |= settings.tensors
+        notes += settings.notes
+    return Translation(
+        Traits(architecture.name, sizes.layers, sizes.heads, sizes.kv_heads, sizes.experts),
+        rows,
+        weights,
+        {name: [source_name] for name, source_name, _ in entries},
+        {f"{architecture.name}.{key}": value for key, value in keys.items()},
+        notes,
+    )
+
+
+def _head(root: Scope, embedding: Tensor, architecture: Architecture, sizes: Sizes) -> Weights:
+    """A stored head is kept whatever the config says of tying, as transformers keeps one that differs."""
+    if name := next((name for name in HEADS if name in root), None):
+        return {HEAD: root.take(name, *embedding.shape)}
+    if sizes.config.get(TIED) is False:
+        raise ConvlibError(
+            f"The weights lack {HEAD}, and {TIED} in config.json is false. Check that both are complete."
+        )
+    return {HEAD: embedding} if architecture.needs_head else {}

@@ -1,0 +1,129 @@
+"""The `tokenizer.` keys: one token for each row of the embedding, the special tokens, and the chat templates."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from convlib.cache import remembered
+from convlib.errors import ConvlibError, some
+from convlib.formats.gguf import Value, array, boolean, string, strings
+from convlib.model import Model
+from convlib.sources.config import Config, chat_templates, setting, text_config
+from convlib.tasks.targets.gguf.special_tokens import ROLES, special_keys
+from convlib.tasks.targets.gguf.tokenizer_json import (
+    AddedToken,
+    TokenId,
+    TokenizerJson,
+    decoded,
+    read_tokenizer,
+    read_typed,
+)
+from convlib.tasks.targets.gguf.tokens import SPACE_MARK, Files, Kind, Tokens, read_tokens
+
+VERSION = 1
+"""Raise it when the same files give other keys, so that cached vocabularies are not used."""
+SETTINGS = "tokenizer_config.json"
+FILES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
+    *(SETTINGS, "special_tokens_map.json", "generation_config.json"),
+)
+# Publishers forget to flag these, and llama.cpp would then print them and match them in untrusted text.
+LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+# The text-only Gemma 3 models share their tokenizer with the ones that see, and have no row for this token.
+NEEDS_NO_ROW = "<image_soft_token>"
+PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+ADDED_SCORE, PADDING_SCORE = -1000.0, -10000.0
+
+
+class Vocabulary(Struct, frozen=True):
+    metadata: dict[str, Value]
+    notes: list[str]
+    strips_like_phi3: bool
+    """Special tokens swallow the white space after them."""
+
+
+def read_vocabulary(model: Model, size: int) -> Vocabulary:
+    files = {name: model.files[name] for name in FILES if name in model.files}
+    config = text_config(model.config) | {key: value for key, value in model.config.items() if value is not None}
+    ids = {key: config.get(key) for key in (f"{role}_token_id" for role in ROLES)}
+    key = (VERSION, size, ids, {name: file.sha256() for name, file in files.items()})
+    cached = remembered("gguf-vocabulary", key, lambda: msgspec.msgpack.encode(_parse(files, ids, size)))
+    return msgspec.msgpack.decode(cached, type=Vocabulary)
+
+
+def template_keys(files: Files) -> dict[str, Value]:
+    templates = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in chat_templates(files).items()}
+    keys = {"tokenizer.chat_template": string(templates.pop("default"))} if "default" in templates else {}
+    keys |= {f"tokenizer.chat_template.{name}": string(templates[name]) for name in sorted(templates)}
+    return keys | ({"tokenizer.chat_templates": strings(sorted(templates))} if templates else {})
+
+
+def _parse(files: Files, config_ids: Config, size: int) -> Vocabulary:
+    settings, fallback, generation = (files[name].read_json() if name in files else {} for name in FILES[-3:])
+    tokenizer = read_tokenizer(files["tokenizer.json"]) if "tokenizer.json" in files else None
+    base = read_tokens(files, tokenizer, setting(settings, "tokenizer_class", str, "", SETTINGS))
+    added = _added_tokens(files, settings, tokenizer)
+    keys, ids = _token_arrays(base, added, size)
+    is_sentencepiece = base.scores is not None
+    if is_sentencepiece and isinstance(settings.get("add_prefix_space"), bool):
+        keys["add_space_prefix"] = boolean(settings["add_prefix_space"])
+
+    # transformers lets special_tokens_map.json win only in the folders of its older versions.
+    named = fallback | settings if "added_tokens_decoder" in settings else settings | fallback
+    numbered = [config_ids, generation, {f"{role}_token_id": id for role, id in base.special.items()}]
+    special, notes = special_keys(ids, named, numbered, tokenizer, adds_bos=is_sentencepiece)
+    stripping = [token.rstrip for token in added.values() if token.content not in PHI3_UNSTRIPPED]
+    return Vocabulary(
+        {f"tokenizer.ggml.{key}": value for key, value in (keys | special).items()},
+        notes,
+        strips_like_phi3=any(stripping) and all(stripping) and {"</s>", *PHI3_UNSTRIPPED} <= ids.keys(),
+    )
+
+
+def _added_tokens(files: Files, settings: Config, tokenizer: TokenizerJson | None) -> dict[int, AddedToken]:
+    """By id. Where files disagree on a token's text, the later one here wins; any of them can make it special."""
+    listed = read_typed(files["added_tokens.json"], dict[str, TokenId]) if "added_tokens.json" in files else {}
+    described = msgspec.json.encode(settings.get("added_tokens_decoder") or {})
+    tokens: dict[int, AddedToken] = {}
+    for id, token in (
+        *((id, AddedToken(text)) for text, id in listed.items()),
+        *decoded(SETTINGS, described, dict[TokenId, AddedToken]).items(),
+        *((token.id, token) for token in (tokenizer.added_tokens if tokenizer else ())),
+    ):
+        was_special = id in tokens and tokens[id].special and tokens[id].content == token.content
+        tokens[id] = AddedToken(token.content, id, token.special or was_special, token.rstrip)
+    return tokens
+
+
+def _token_arrays(base: Tokens, added: Mapping[int, AddedToken], size: int) -> tuple[dict[str, Value], dict[str, int]]:
+    """The base's keys with the arrays, and each token's id."""
+    by_id = base.texts | {id: token.content for id, token in added.items()}
+    if beyond := [f"{text!r:.40} ({id})" for id, text in by_id.items() if id >= size and text != NEEDS_NO_ROW]:
+        raise ConvlibError(
+            f"The embedding has {size:,} rows, and none for the tokens {some(beyond)}. "
+            "Use the tokenizer that came with the weights, or resize the embedding."
+        )
+    texts = [by_id[id] if id in by_id else f"[PAD{id}]" for id in range(size)]
+    kinds = [base.kinds.get(id, Kind.NORMAL) if id in by_id else Kind.UNUSED for id in range(size)]
+    for id, token in added.items():
+        if id < size:
+            is_control = token.special or LOOKS_SPECIAL.fullmatch(token.content)
+            kinds[id] = Kind.CONTROL if is_control else Kind.USER_DEFINED
+    keys = dict(base.keys)
+    if base.scores is not None:
+        if kinds.count(Kind.BYTE) < 256:
+            raise ConvlibError(
+                "The tokenizer has no tokens for single bytes, which llama.cpp needs. Choose another target."
+            )
+        scores = [ADDED_SCORE if id in added else base.scores.get(id, PADDING_SCORE) for id in range(size)]
+        keys["scores"] = array("f32", scores)
+        # llama.cpp looks for these in the text before it marks spaces.
+        texts = [t.replace(SPACE_MARK, " ") if k == Kind.USER_DEFINED else t for t, k in zip(texts, kinds, strict=True)]
+    ids = {text: id for id, text in enumerate(texts)}
+    if len(ids) < size:
+        ((repeated, _),) = Counter(texts).most_common(1)
+        raise ConvlibError(f"The tokenizer's files give {repeated!r:.40} two ids. Use files that were saved together.")
+    return keys | {"tokens": strings(texts), "token_type": array("i32", kinds)}, ids
