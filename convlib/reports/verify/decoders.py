@@ -1,0 +1,69 @@
+"""Stored weights as their consumers decode them, and how much error each encoding explains.
+
+None of our own decoders is used here, so a fault that our encoder and decoder share still shows.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from convlib.tensor.dtypes import LONG_NAMES
+from convlib.tensor.encoding import Encoding
+from convlib.tensor.ggml_encoding import GgmlEncoding
+from convlib.tensor.mlx_encoding import MlxEncoding
+
+HALF_FLOAT_STEP = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """The error explained is `share` of each group's largest magnitude, plus `floor` for scales that underflow."""
+
+    label: str
+    decode: Callable[[Sequence[np.ndarray]], np.ndarray]
+    """From matrices in C order, one for each part, to F32."""
+    group: int
+    share: float
+    floor: float
+
+
+def plain_decoder(dtype: str) -> Decoder:
+    share, floor = {"BF16": (2.0**-8, 1e-38), "F16": (2.0**-11, HALF_FLOAT_STEP)}.get(dtype, (2.0**-24, 1e-38))
+    return Decoder(dtype, lambda parts: parts[0].astype(np.float32), 1, share, floor)
+
+
+def packed_decoder(encoding: Encoding, dtype: str) -> Decoder | None:
+    """None for a plugin's own encoding, whose consumer is unknown."""
+    if isinstance(encoding, MlxEncoding):
+        floats = {"mxfp4": (0.3, 1e-38), "nvfp4": (0.3, 6 * 2.0**-10), "mxfp8": (0.13, 1e-38)}
+        bounds = floats.get(encoding.mode) or _even_steps(encoding.bits, 1)
+        kind = f"{encoding.bits}-bit/{encoding.group_size}" if encoding.mode == "affine" else encoding.mode
+        return Decoder(kind, partial(_mlx_decode, encoding, dtype), encoding.group_size, *bounds)
+    if isinstance(encoding, GgmlEncoding):
+        # K-quants scale their scales, by up to 128.
+        reach = 128 if encoding.type.endswith("_K") else 1
+        bounds = (0.3, 1e-38) if encoding.type == "MXFP4" else _even_steps(int(encoding.type[1]), reach)
+        return Decoder(encoding.type, partial(_ggml_decode, encoding.type), encoding.block_size, *bounds)
+    return None
+
+
+def _even_steps(bits: int, reach: int) -> tuple[float, float]:
+    """A step and a half: five times what rounding gives on average, with room for clipping and for rounded scales."""
+    return min(3 / (2**bits - 1), 0.45), 2**bits * reach * HALF_FLOAT_STEP
+
+
+def _mlx_decode(encoding: MlxEncoding, dtype: str, parts: Sequence[np.ndarray]) -> np.ndarray:
+    import mlx.core as mx
+
+    arrays = [mx.array(part.view(f"u{part.itemsize}")).view(getattr(mx, part.dtype.name)) for part in parts]
+    settings = {"group_size": encoding.group_size, "bits": encoding.bits, "mode": encoding.mode}
+    values = mx.dequantize(*arrays, **settings, dtype=getattr(mx, LONG_NAMES[dtype]))  # type: ignore[arg-type]
+    return np.array(values.astype(mx.float32), copy=False)
+
+
+def _ggml_decode(name: str, parts: Sequence[np.ndarray]) -> np.ndarray:
+    import gguf
+
+    return gguf.dequantize(parts[0], gguf.GGMLQuantizationType[name])

@@ -1,0 +1,98 @@
+"""Checking a folder's bytes against its conversion.json. It needs no source, and trusts no timestamp."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from convlib.build.digests import range_digest
+from convlib.build.local import usable_cores
+from convlib.build.provenance import PROVENANCE, FileRecord
+from convlib.build.receipts import Made
+from convlib.errors import ConvlibError, some
+from convlib.files import LocalFile
+from convlib.formats.safetensors import LFS_POINTER
+from convlib.reports.verify.report import Fault
+from convlib.sources.checkpoint import read_index
+
+WEIGHT_FILES = (".safetensors", ".gguf")
+INDEX_FILES = ".safetensors.index.json"
+MOST_READERS = 8
+
+
+@dataclass(frozen=True)
+class Integrity:
+    faults: list[Fault]
+    notes: list[str]
+    damaged: set[tuple[str, str]]
+    """The file and name of each segment that is not as it was built."""
+
+
+def check_integrity(folder: Path, records: Mapping[str, FileRecord]) -> Integrity:
+    files = {path: LocalFile.open(folder / path) for path in records if (folder / path).is_file()}
+    segments = [(path, made) for path, record in records.items() for made in record.made()]
+    with ThreadPoolExecutor(min(usable_cores(), MOST_READERS)) as pool:
+        verdicts = list(pool.map(lambda item: item[0] in files and _holds(files[item[0]], item[1]), segments))
+    broken: dict[str, list[Made]] = {path: [] for path in records}
+    for (path, made), intact in zip(segments, verdicts, strict=True):
+        if not intact:
+            broken[path].append(made)
+
+    faults = []
+    for path, record in records.items():
+        if path not in files:
+            faults.append(Fault("missing", f"{path} is missing.", path, _tensors(path, broken[path])))
+        elif broken[path] or files[path].size != record.size:
+            faults.append(_diagnose(path, files[path], broken[path], records))
+
+    # Loaders take every safetensors file for part of the model, but open a GGUF file by its name.
+    globbed = (".safetensors", INDEX_FILES) if any(path.endswith(".safetensors") for path in records) else ()
+    unlisted = sorted(path.name for path in folder.glob("[!.]*") if path.name not in records)
+    for path in (path for path in unlisted if path.endswith(globbed)):
+        faults.append(Fault("stray", f"{path} is no part of this model, but loaders may read it. Remove it.", path))
+    beside = [path for path in unlisted if path.endswith(WEIGHT_FILES) and not path.endswith(globbed)]
+    notes = [f"Not listed in {PROVENANCE}, so not checked: {some(beside)}."] if beside else []
+    for path in (path for path in files if path.endswith(INDEX_FILES)):
+        faults += _index_faults(path, files[path], records)
+    return Integrity(faults, notes, {(path, made.name) for path in records for made in broken[path]})
+
+
+def _holds(file: LocalFile, made: Made) -> bool:
+    return made.offset + made.size <= file.size and range_digest(file, made.offset, made.size) == made.digest
+
+
+def _tensors(path: str, segments: list[Made] | tuple[Made, ...]) -> tuple[str, ...]:
+    return tuple(made.name for made in segments if made.name and made.size and path.endswith(WEIGHT_FILES))
+
+
+def _diagnose(path: str, file: LocalFile, broken: list[Made], records: Mapping[str, FileRecord]) -> Fault:
+    record, names = records[path], _tensors(path, broken)
+    if not path.endswith(WEIGHT_FILES):
+        return Fault("damaged", f"{path} has changed since it was built.", path)
+    for other, its in records.items():
+        if other != path and its.size == file.size and all(_holds(file, made) for made in its.made()):
+            return Fault("swapped", f"{path} holds what belongs in {other}.", path, names)
+    if file.size >= len(LFS_POINTER) and file.read(0, len(LFS_POINTER)) == LFS_POINTER:
+        return Fault("missing", f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.", path, names)
+    damage = some(["its header"] * any(not made.name and not made.offset for made in broken) + list(names))
+    if file.size != record.size:
+        length = f"{path} has {file.size:,} bytes in place of {record.size:,}"
+        return Fault("damaged", length + (f", which affects {damage}." if damage else "."), path, names)
+    # Damage rarely reaches most tensors of a file and spares its size. Another build may share a few, such as norms.
+    if len(names) > 1 and 2 * sum(made.size for made in broken) > record.size and 2 * len(names) > len(record.segments):
+        return Fault("swapped", f"{path} seems to come from another build, as it differs in {damage}.", path, names)
+    return Fault("damaged", f"{path} is damaged in {damage or 'its padding'}.", path, names)
+
+
+def _index_faults(path: str, file: LocalFile, records: Mapping[str, FileRecord]) -> Iterator[Fault]:
+    shards = {shard: record for shard, record in records.items() if shard.endswith(".safetensors")}
+    homes = {name: shard for shard, record in shards.items() for name, _, _ in record.segments if name}
+    try:
+        listed = read_index({path: file})
+    except ConvlibError as error:
+        yield Fault("index", str(error), path)
+        return
+    if wrong := sorted(name for name in homes.keys() | listed.keys() if homes.get(name) != listed.get(name)):
+        first = f"{wrong[0]} in {listed.get(wrong[0], 'no file')}, but it is in {homes.get(wrong[0], 'no file')}"
+        rest = f" It is also wrong about {some(wrong[1:])}." if wrong[1:] else ""
+        yield Fault("index", f"{path} puts {first}.{rest}", path, tuple(wrong))
