@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 
 from convlib.errors import BadValues
+from convlib.kernels.native import native
 from convlib.tensor.base import Box, Needs, Tensor, Tile, extent
 from convlib.tensor.dtypes import LONG_NAMES
 from convlib.tensor.layout import broadcast, reinterpret
+
+# Bits of mantissa, the exponent's bias, and the greatest code that is finite.
+FORMATS = {"F8_E4M3": (3, 7, 0x7E), "F8_E5M2": (2, 15, 0x7B)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,13 +33,12 @@ class ScaledFp8(Tensor):
         return super().working_bytes(box) + 4 * math.prod(extent(self.needs(box)[1][1]))
 
     def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
-        from convlib.kernels.fp8 import scale_codes
-
+        scale_codes = native("convlib.kernels.fp8:scaler", *FORMATS[self.codes.dtype])
         codes, scales = tile.contiguous(inputs[0]).view(np.uint8), np.array(inputs[1], np.float32, order="C")
         values = tile.empty(extent(box), self.dtype)
         starts = box[-2][0] % self.block[0], box[-1][0] % self.block[1]
         for index in np.ndindex(values.shape[:-2]):
-            if not scale_codes(self.codes.dtype, codes[index], scales[index], self.block, starts, values[index]):
+            if not scale_codes(codes[index], scales[index], values[index], *self.block, *starts):
                 raise BadValues(
                     f"holds NaN, infinity or a value too large for {LONG_NAMES[self.dtype]} once its FP8 scales "
                     "are applied. Convert the original weights"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from convlib.errors import ConvlibError, some
 from convlib.model import Model
 from convlib.sources.quantized.declared import SIDE_FILES, undeclared
-from convlib.sources.quantized.recognise import Packing, recognise
+from convlib.sources.quantized.packing import Packing, recognise
 from convlib.sources.quantized.schemes import MLX
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from convlib.sources.quantized.fp8 import EXPONENT_TYPES, scale_grid
-from convlib.sources.quantized.recognise import Packing
+from convlib.sources.quantized.packing import Packing
 from convlib.sources.quantized.schemes import FP8, MLX, PackedWeight, Tensors
 from convlib.tensor.base import Tensor
 from convlib.tensor.dtypes import FLOATS
