@@ -1,0 +1,130 @@
+"""Checking a checkpoint's index against its files, and its config against its tensors."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from convlib.errors import some
+from convlib.files import SourceFile
+from convlib.formats.shards import INDEX
+from convlib.model import Model
+from convlib.sources.checkpoint import read_index
+from convlib.sources.config import Config, text_config
+from convlib.sources.layouts import RESTORERS, SAME_IN_BOTH
+from convlib.sources.quantized.packing import Packing
+from convlib.sources.quantized.schemes import DECODED_FORMATS
+from convlib.tensor.base import Shape
+
+TEXT_MODEL = re.compile(r"(?:model\.|language_model\.)*(?:layers\.([0-9]{1,6})\.)?(.*)")
+# The meaning of the sizes in a config is known only for these.
+KNOWN_TYPES = (*SAME_IN_BOTH, *RESTORERS)
+REMEDY = "Use the config.json that came with the weights."
+
+Layers = dict[int | None, dict[str, tuple[str, Shape | None]]]
+"""By layer, then by name within it: the whole name and the unpacked shape. None is for what lies outside the layers."""
+
+
+def index_findings(model: Model, listing: Mapping[str, SourceFile]) -> tuple[list[str], list[str]]:
+    """Problems, then notes."""
+    weight_map = read_index(listing)
+    if not weight_map:
+        return [], []
+    problems, notes = [], []
+    for name, tensor in model.tensors.items():
+        file = tensor.leaves[0].file.name
+        if name not in weight_map:
+            problems.append(f"{file} holds {name}, which the index does not list. Download both again.")
+        elif weight_map[name].rpartition("/")[2] != file.rpartition("/")[2]:
+            problems.append(f"The index puts {name} in {weight_map[name]}, but it is in {file}. Download both again.")
+    metadata = listing[INDEX].read_json().get("metadata") if INDEX in listing else None
+    total = metadata.get("total_size") if isinstance(metadata, dict) else None
+    actual = sum(tensor.nbytes for tensor in model.tensors.values())
+    # No loader reads it, and some writers count the headers too.
+    if type(total) is int and total not in (actual, sum(file.size for file in model.weight_files)):
+        notes.append(f"The index gives a total_size of {total:,} bytes, but the tensors take {actual:,}.")
+    return problems, notes
+
+
+def config_problems(model: Model, packing: Packing) -> list[str]:
+    config, layers = text_config(model.config), _layers(model, packing)
+    problems = list(_layer_count(config, layers))
+    if config.get("model_type") in KNOWN_TYPES:
+        problems += [*_absent(config, layers), *_wrong_shapes(config, layers)]
+    return problems
+
+
+def _layers(model: Model, packing: Packing) -> Layers:
+    spent = {*packing.activation_scales, *(part for weight in packing.weights for part in weight.parts)}
+    shapes: dict[str, Shape | None] = {
+        name: tensor.shape for name, tensor in model.tensors.items() if name not in spent
+    }
+    for weight in packing.weights:
+        shapes[weight.name] = weight.shape if weight.scheme.format in DECODED_FORMATS and not weight.problem else None
+    layers: Layers = {None: {}}
+    for name, shape in shapes.items():
+        if match := TEXT_MODEL.fullmatch(name):
+            layers.setdefault(int(match[1]) if match[1] else None, {})[match[2]] = name, shape
+    return layers
+
+
+def _size(config: Config, *keys: str) -> Any:
+    return next((config[key] for key in keys if type(config.get(key)) is int), None)
+
+
+def _layer_count(config: Config, layers: Layers) -> Iterator[str]:
+    stated, found = _size(config, "num_hidden_layers"), sorted(layer for layer in layers if layer is not None)
+    if stated is None or not found:
+        return
+    # Other architectures may share layers, or keep extra ones that predict further tokens.
+    exact = config.get("model_type") in KNOWN_TYPES
+    if exact and (len(found), found[-1]) != (stated, stated - 1):
+        yield f"config.json has {stated:,} layers, but there are weights for {len(found):,}, up to {found[-1]}. {REMEDY}"
+    elif gaps := sorted(set(range(min(found[-1], stated))) - set(found)):
+        yield f"There are no weights for layer {some(map(str, gaps))}. Download the whole model again."
+
+
+def _absent(config: Config, layers: Layers) -> Iterator[str]:
+    absent = []
+    if str(config.get("architectures")).endswith("ForCausalLM']") and len(layers) > 1:
+        needed = ["embed_tokens.weight", *(["lm_head.weight"] if config.get("tie_word_embeddings") is False else [])]
+        absent += [name for name in needed if name not in layers[None]]
+    if not config.get("mlp_only_layers") and config.get("decoder_sparse_step", 1) == 1:
+        numbered = {layer: held for layer, held in layers.items() if layer is not None}
+        everywhere = sorted({name for held in numbered.values() for name in held})
+        absent += [
+            f"layers.{layer}.{name}" for layer, held in numbered.items() for name in everywhere if name not in held
+        ]
+    if absent:
+        yield f"No file holds {some(absent, 3)}. Download the whole model again."
+
+
+def _wrong_shapes(config: Config, layers: Layers) -> Iterator[str]:
+    expected = _expected_shapes(config)
+    for held in layers.values():
+        for key, (name, shape) in held.items():
+            if shape is not None and (wanted := expected.get(key)):
+                filled = [stated or actual for stated, actual in zip(wanted, shape, strict=False)]
+                if len(shape) != len(wanted) or filled != list(shape):
+                    yield f"{name} has the shape {list(shape)}, but config.json gives {filled}. {REMEDY}"
+
+
+def _expected_shapes(config: Config) -> dict[str, tuple[int | None, ...]]:
+    """None stands for a length that the config leaves to a default."""
+    hidden, inner, vocabulary = (_size(config, key) for key in ("hidden_size", "intermediate_size", "vocab_size"))
+    heads, kv_heads, head = (_size(config, key) for key in ("num_attention_heads", "num_key_value_heads", "head_dim"))
+    if config.get("model_type") in ("llama", "mistral", "qwen2"):
+        head = head or (hidden and heads and hidden // heads)
+    queries, keys = heads and head and heads * head, kv_heads and head and kv_heads * head
+    experts = _size(config, "num_local_experts", "num_experts")
+    return {
+        **dict.fromkeys(("embed_tokens.weight", "lm_head.weight"), (vocabulary, hidden)),
+        **dict.fromkeys(("norm.weight", "input_layernorm.weight"), (hidden,)),
+        **dict.fromkeys(("self_attn.k_proj.weight", "self_attn.v_proj.weight"), (keys, hidden)),
+        **dict.fromkeys(("mlp.gate_proj.weight", "mlp.up_proj.weight"), (inner, hidden)),
+        **dict.fromkeys(("mlp.router.weight", "mlp.gate.weight", "block_sparse_moe.gate.weight"), (experts, hidden)),
+        "self_attn.q_proj.weight": (queries, hidden),
+        "self_attn.o_proj.weight": (hidden, queries),
+        "mlp.down_proj.weight": (hidden, inner),
+        "mlp.experts.gate_up_proj_bias": (experts, inner and 2 * inner),
+        "mlp.experts.gate_proj.bias": (experts, inner),
+    }
