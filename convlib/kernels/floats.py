@@ -103,6 +103,21 @@ load_bits = _loader(INTEGERS, widen=False)
 """Lanes of elements of up to 32 bits, as unsigned integers."""
 
 
+@intrinsic
+def gather_bits(typing: Any, array: Any, index: Any, stride: Any) -> Any:
+    """`load_bits`, for elements that lie `stride` bytes apart."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        place, element = address(context, builder, signature, values), ir.IntType(array.dtype.bitwidth)
+        lanes = ir.VectorType(element, LANES)(None)
+        for lane in range(LANES):
+            lanes = builder.insert_element(lanes, builder.load(place, align=1), _BITS(lane))
+            place = cgutils.pointer_add(builder, place, values[2])
+        return builder.zext(lanes, INTEGERS.llvm)
+
+    return INTEGERS(array, index, types.intp), lower
+
+
 def _raw(builder: Any, value: Any, stored: Any) -> Any:
     """A float in the stored format, or the low bits of integer lanes."""
     bits = value if value.type == INTEGERS.llvm else _narrow(builder, value, stored)

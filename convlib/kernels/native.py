@@ -19,6 +19,9 @@ from xxhash import xxh3_128_hexdigest
 
 from convlib.cache import remembered
 
+WORTH_A_KERNEL = 1 << 16
+"""With fewer elements than this, NumPy is done before a kernel is loaded."""
+
 ENTRY = "convlib_entry"
 RAISED = -(1 << 63)
 """What the entry returns when the kernel raised an exception."""

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from convlib.kernels.native import WORTH_A_KERNEL, native
 from convlib.tensor.dtypes import ITEM_SIZES, numpy_dtype
 
 Shape = tuple[int, ...]
@@ -142,7 +143,18 @@ class Tile:
 def copy_into(target: np.ndarray, source: np.ndarray) -> None:
     # As integers, since NumPy's fast strided loops do not cover ml_dtypes.
     bits = f"u{source.itemsize}"
-    np.copyto(target.view(bits), source.view(bits))
+    target, source = target.view(bits), source.view(bits)
+    if source.size >= WORTH_A_KERNEL and source.itemsize <= 4 and target.strides[-1] == target.itemsize:
+        # NumPy reads a transposed source with a cache miss for each element. The kernel's squares are 16 wide.
+        long_axes = [axis for axis, length in enumerate(source.shape) if length >= 16 and source.strides[axis]]
+        densest = min(long_axes, key=lambda axis: abs(source.strides[axis]), default=-1)
+        if source.ndim - 1 in long_axes and densest != source.ndim - 1:
+            target, source = np.moveaxis(target, densest, -2), np.moveaxis(source, densest, -2)
+            if math.prod(source.shape[-2:]) >= WORTH_A_KERNEL // 8:
+                for index in np.ndindex(source.shape[:-2]):
+                    native("convlib.kernels.transpose:copy_transposed")(target[index], source[index])
+                return
+    np.copyto(target, source)
 
 
 def raw_bytes(array: np.ndarray) -> memoryview:

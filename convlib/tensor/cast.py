@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from convlib.errors import BadValues
+from convlib.kernels.native import WORTH_A_KERNEL, native
 from convlib.tensor.base import Box, Needs, Tensor, Tile, extent
-from convlib.tensor.dtypes import LONG_NAMES
+from convlib.tensor.dtypes import FLOATS, LONG_NAMES
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,10 +23,15 @@ class Cast(Tensor):
 
     def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
         result = tile.empty(extent(box), self.dtype)
-        with np.errstate(all="ignore"):
-            np.copyto(result, inputs[0], casting="unsafe")
-            if (np.isinf(result) & np.isfinite(inputs[0])).any():
-                raise BadValues(f"holds a value too large for {LONG_NAMES[self.dtype]}. Choose a wider dtype")
+        # By the tensor's size and not the box's, since the two ways spell NaN differently.
+        if self.size >= WORTH_A_KERNEL and self.dtype in FLOATS and self.source.dtype in FLOATS:
+            overflowed = native("convlib.kernels.cast:cast")(result.reshape(-1), tile.contiguous(inputs[0]).reshape(-1))
+        else:
+            with np.errstate(all="ignore"):
+                np.copyto(result, inputs[0], casting="unsafe")
+                overflowed = bool((np.isinf(result) & np.isfinite(inputs[0])).any())
+        if overflowed:
+            raise BadValues(f"holds a value too large for {LONG_NAMES[self.dtype]}. Choose a wider dtype")
         return result
 
 
