@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from convlib.artifact import Slot
 from convlib.errors import ConvlibError
 from convlib.files import SourceFile
@@ -39,6 +41,8 @@ def header_text(file: SourceFile) -> bytes:
     prefix = file.read(0, 8)
     if prefix == LFS_POINTER:
         raise Incomplete(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    if prefix.startswith(b"GGUF"):
+        raise ConvlibError(f"{file.name} is GGUF, which is not read as a source. Give the model's safetensors.")
     length = int.from_bytes(prefix, "little")
     if length > MAX_HEADER:
         raise ConvlibError(f"{file.name} is not safetensors: its header would take {length:,} bytes, over 100 MB.")
@@ -59,14 +63,17 @@ def parse_header(file: SourceFile, text: bytes) -> Header:
         return entries
 
     try:
+        # Python's parser alone sees repeated names, but it lets NaN and half a surrogate pair through.
+        msgspec.json.decode(text, type=msgspec.Raw)
         entries = json.loads(text.decode(), object_pairs_hook=without_duplicates)
     except (ValueError, RecursionError):
         entries = None
     if not isinstance(entries, dict):
         raise ConvlibError(f"{file.name} is not safetensors: its header is not a JSON object. Download it again.")
-    metadata = entries.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict):
-        raise ConvlibError(f"{file.name} has a __metadata__ entry that is not an object. Save it again.")
+    metadata = entries.pop("__metadata__", None)
+    metadata = {} if metadata is None else metadata
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise ConvlibError(f"{file.name} has a __metadata__ entry that is not an object of strings. Save it again.")
     start = 8 + len(text)
     tensors = [_stored(file, start, name, entry) for name, entry in entries.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
@@ -77,14 +84,19 @@ def parse_header(file: SourceFile, text: bytes) -> Header:
 def _stored(file: SourceFile, start: int, name: str, entry: Any) -> Stored:
     try:
         dtype, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        well_formed = isinstance(dtype, str) and isinstance(shape, list) and len(shape) <= MAX_AXES
-        well_formed = well_formed and all(type(number) is int and number >= 0 for number in (*shape, first, last))
+        well_formed = isinstance(dtype, str) and isinstance(shape, list)
+        well_formed = well_formed and all(type(n) is int and 0 <= n < 1 << 64 for n in (*shape, first, last))
     except (KeyError, TypeError, ValueError):
         well_formed = False
-    if not well_formed or not name.isprintable():
+    if not name.isprintable():
+        raise ConvlibError(f"{file.name} has a tensor whose name cannot be printed: {name!r}. Save it again.")
+    if not well_formed:
         raise ConvlibError(f"{file.name} has a malformed entry for {name!r}. Download it again.")
     if dtype not in ITEM_SIZES:
         raise ConvlibError(f"{name} in {file.name} has the type {dtype!r}, which convlib does not read.")
+    # NumPy's limits, which hold even for an empty tensor.
+    if len(shape) > MAX_AXES or math.prod(filter(None, shape)) >= 1 << 60:
+        raise ConvlibError(f"{name} in {file.name} has a shape that is too large. Download it again.")
     if last - first != math.prod(shape) * ITEM_SIZES[dtype]:
         raise ConvlibError(f"{name} in {file.name} has {last - first:,} bytes, which does not fit {dtype}{shape}.")
     return Stored(tuple(shape), dtype, file, start + first, name)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from convlib.errors import ConvlibError, some
 from convlib.files import SourceFile
@@ -13,21 +13,30 @@ from convlib.model import Model, Origin
 from convlib.tensor.stored import Stored
 
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+IN_PROGRESS = (".incomplete", ".part", ".partial", ".aria2", ".crdownload", ".tmp")
 # Weights in any format, their indexes, and downloads in progress.
 NOT_SIDE_FILES = (
     *PICKLES,
     *(".safetensors", ".index.json", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".npz", ".tflite"),
-    *(".incomplete", ".part", ".aria2", ".crdownload", ".lock", ".tmp"),
+    *(*IN_PROGRESS, ".lock"),
 )
 SIDE_FOLDERS = ("additional_chat_templates",)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapters.safetensors")
 SHARD_NAME = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
+File = TypeVar("File", bound=SourceFile)
 
 
 def is_side_file(path: str) -> bool:
     parts = PurePosixPath(path).parts
     placed = len(parts) == 1 or (len(parts) == 2 and parts[0] in SIDE_FOLDERS)
     return placed and not parts[-1].startswith(".") and not path.endswith(NOT_SIDE_FILES) and path != "config.json"
+
+
+def one_file(name: str, listing: Mapping[str, File]) -> dict[str, File]:
+    """The listing for a checkpoint of one file, which takes config and side files from its folder."""
+    beside = {path: file for path, file in listing.items() if is_side_file(path) or path == "config.json"}
+    beside.pop(name, None)
+    return beside | {name if name.endswith(PICKLES) else "model.safetensors": listing[name]}
 
 
 def stays_inside(path: str) -> bool:
@@ -41,7 +50,9 @@ def read_checkpoint(
 ) -> Model:
     """`listing` holds the files by relative path."""
     weight_map = read_index(listing)
-    paths = weight_paths(origin, listing, weight_map)
+    paths = sorted(expected_paths(origin, listing, weight_map))
+    if missing := [path for path in paths if path not in listing]:
+        raise Incomplete(f"{origin.name} lacks {some(missing)}. Download it, or set `wait` if it is on its way.")
     tensors: dict[str, Stored] = {}
     metadata: dict[str, str] = {}
     for path, header in zip(paths, read_headers([listing[path] for path in paths]), strict=True):
@@ -54,7 +65,7 @@ def read_checkpoint(
         if name not in tensors:
             raise ConvlibError(f"The index puts {name} in {path}, which does not hold it. Download both again.")
     if not tensors:
-        raise ConvlibError(f"{origin.name} holds no tensors.")
+        raise ConvlibError(f"{origin.name} holds no tensors. Save or download it again.")
     strays = sorted(path for path in listing if path.endswith(".safetensors") and "/" not in path and path not in paths)
     return Model(
         origin,
@@ -84,15 +95,10 @@ def read_index(listing: Mapping[str, SourceFile]) -> dict[str, str]:
     return {name: path.removeprefix("./") for name, path in weight_map.items()}
 
 
-def weight_paths(origin: Origin, listing: Mapping[str, object], weight_map: Mapping[str, str]) -> list[str]:
-    """The files that make up the checkpoint. Raises Incomplete if one is missing."""
-    paths = set(weight_map.values()) or _unindexed(origin, listing)
-    if missing := sorted(paths - listing.keys()):
-        raise Incomplete(f"{origin.name} lacks {some(missing)}. Download it, or set `wait` if it is on its way.")
-    return sorted(paths)
-
-
-def _unindexed(origin: Origin, listing: Mapping[str, object]) -> set[str]:
+def expected_paths(origin: Origin, listing: Mapping[str, object], weight_map: Mapping[str, str]) -> set[str]:
+    """The files that make up the checkpoint, whether or not they are there."""
+    if weight_map:
+        return set(weight_map.values())
     found = {path for path in listing if path.endswith(".safetensors") and "/" not in path}
     if not found:
         if pickles := sorted(path for path in listing if path.endswith(PICKLES)):
@@ -100,11 +106,11 @@ def _unindexed(origin: Origin, listing: Mapping[str, object]) -> set[str]:
                 f"{origin.name} has only pickled weights ({some(pickles, 2)}), which can run code and are not read. "
                 "Load it in transformers and call save_pretrained to get safetensors."
             )
-        raise Incomplete(f"{origin.name} holds no .safetensors file.")
+        raise Incomplete(f"{origin.name} holds no .safetensors file. Give the folder that has the weights.")
     # Loaders read model*.safetensors alone, so a consolidated copy or an adapter beside them is not part of it.
     found = {path for path in found if path.startswith("model")} or found & set(ADAPTER_WEIGHTS) or found
-    for match in filter(None, [SHARD_NAME.fullmatch(path) for path in sorted(found)]):
-        stem, number, total = match.groups()
-        if int(total) <= 100_000 and f"{stem}-{0:0{len(number)}d}-of-{total}.safetensors" not in found:
-            found |= {f"{stem}-{n:0{len(number)}d}-of-{total}.safetensors" for n in range(1, int(total) + 1)}
+    for stem, width, total in {(m[1], len(m[2]), m[3]) for m in map(SHARD_NAME.fullmatch, found) if m}:
+        names = [f"{stem}-{n:0{width}d}-of-{total}.safetensors" for n in range(min(int(total), 100_000) + 1)]
+        # Some sets count from 0, and end at the total or one before it.
+        found.update(names[:-1] if names[0] in found else names[1:])
     return found

@@ -4,22 +4,28 @@ import re
 from pathlib import Path
 
 from convlib.errors import ConvlibError
-from convlib.files import LocalFile, SourceFile
+from convlib.files import LocalFile
 from convlib.model import Model, Origin
-from convlib.sources.checkpoint import PICKLES, SIDE_FOLDERS, is_side_file, read_checkpoint, read_index
+from convlib.sources.checkpoint import SIDE_FOLDERS, one_file, read_checkpoint, read_index
 
 
-def list_folder(folder: Path) -> dict[str, SourceFile]:
-    """The files that a checkpoint can use, by relative path. Links are followed, as the Hub's cache needs."""
-    paths = [*folder.iterdir(), *(path for side in SIDE_FOLDERS for path in folder.glob(f"{side}/*"))]
-    names = [path.relative_to(folder).as_posix() for path in paths if not path.name.startswith(".")]
-    listing: dict[str, SourceFile] = {
-        name: LocalFile.open(folder / name) for name in names if (folder / name).is_file()
-    }
-    for name in set(read_index(listing).values()) - listing.keys():
-        if (folder / name).is_file():
-            listing[name] = LocalFile.open(folder / name)
-    return listing
+def read_local(path: Path) -> Model:
+    return read_checkpoint(origin_of(path), list_local(path))
+
+
+def list_local(path: Path) -> dict[str, LocalFile]:
+    """The files that a checkpoint can use, by relative path. `path` is a folder or one file."""
+    if path.is_file():
+        return one_file(path.name, _list(path.parent) | {path.name: LocalFile.open(path)})
+    if not path.is_dir():
+        raise ConvlibError(f"{path} does not exist. Give a folder, a .safetensors file or a Hub id such as owner/name.")
+    return list_folder(path)
+
+
+def list_folder(folder: Path) -> dict[str, LocalFile]:
+    listing = _list(folder)
+    nested = set(read_index(listing).values()) - listing.keys()
+    return listing | {name: LocalFile.open(folder / name) for name in nested if (folder / name).is_file()}
 
 
 def origin_of(path: Path) -> Origin:
@@ -29,14 +35,8 @@ def origin_of(path: Path) -> Origin:
     return Origin(path.name)
 
 
-def read_local(path: Path) -> Model:
-    """One file takes its config and side files from its folder."""
-    if path.is_dir():
-        return read_checkpoint(origin_of(path), list_folder(path))
-    if not path.is_file():
-        raise ConvlibError(f"{path} does not exist.")
-    beside = {
-        name: file for name, file in list_folder(path.parent).items() if is_side_file(name) or name == "config.json"
-    }
-    name = path.name if path.suffix in PICKLES else "model.safetensors"
-    return read_checkpoint(Origin(path.name), {**beside, name: LocalFile.open(path)})
+def _list(folder: Path) -> dict[str, LocalFile]:
+    """Links are followed, as the Hub's cache needs."""
+    paths = [*folder.iterdir(), *(path for side in SIDE_FOLDERS for path in folder.glob(f"{side}/*"))]
+    files = (path for path in paths if not path.name.startswith(".") and path.is_file())
+    return {path.relative_to(folder).as_posix(): LocalFile.open(path) for path in files}

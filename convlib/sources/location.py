@@ -15,7 +15,10 @@ HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?(?::([\w./-]+))?", re
 
 @dataclass(frozen=True)
 class Location:
-    """Either `path`, or `repository` with an optional revision and subfolder: `owner/name@revision:subfolder`."""
+    """Either `path`, or `repository` with an optional revision and subfolder: `owner/name@revision:subfolder`.
+
+    Like `path`, the subfolder may be one file.
+    """
 
     path: Path | None = None
     repository: str | None = None
@@ -27,7 +30,7 @@ class Location:
         """A path that exists wins over a Hub id. Relative paths start at `base`."""
         path = Path(os.path.abspath(base / os.path.expanduser(text)))
         match = HUB_ID.fullmatch(text)
-        if match and not path.exists() and not text.endswith((".safetensors", ".gguf")):
+        if match and not path.exists() and not match[1].endswith((".safetensors", ".gguf")):
             return cls(None, *match.groups())
         return cls(path)
 
@@ -37,7 +40,12 @@ class Location:
 
 
 def open_model(location: Location, *, wait: bool = False, stream: bool = False) -> Model:
-    """The model as stored, from headers alone."""
+    """The model as stored, from headers alone. With `wait`, a local source is first waited for until it is whole."""
     if location.path:
+        if wait:
+            from convlib.sources.waiting import arrivals
+
+            for _ in arrivals(location.path):
+                pass
         return read_local(location.path)
     return read_hub(str(location.repository), location.revision, location.subfolder, stream)

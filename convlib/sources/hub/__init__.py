@@ -1,6 +1,7 @@
 """A model on the Hugging Face Hub, planned from its headers at one commit. Planning downloads no weights."""
 
 import contextlib
+import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from convlib.cache import recall, remember
 from convlib.errors import ConvlibError, unknown
 from convlib.formats.safetensors import Header, header_text, parse_header, read_header
 from convlib.model import Model, Origin
-from convlib.sources.checkpoint import read_checkpoint, stays_inside
+from convlib.sources.checkpoint import one_file, read_checkpoint, stays_inside
 from convlib.sources.hub.file import HubFile
 from convlib.sources.hub.listing import Listing, list_repository
 from convlib.sources.hub.repository import Repository
@@ -20,14 +21,19 @@ def read_hub(name: str, revision: str | None, subfolder: str | None, stream: boo
     if not stays_inside(revision):
         raise ConvlibError(f"{revision!r} is not a revision. Give a branch, a tag or a commit of {name}.")
     listing = list_repository(repository, revision)
-    prefix = f"{subfolder.strip('/')}/" if subfolder else ""
-    remotes = {remote.path.removeprefix(prefix): remote for remote in listing.files if remote.path.startswith(prefix)}
-    if prefix and not remotes:
-        folders = {remote.path.rpartition("/")[0] for remote in listing.files} - {""}
-        raise unknown(f"folder of {name}", prefix[:-1], sorted(folders) or ["(it has none)"])
-    origin = Origin(f"{name}:{prefix[:-1]}" if prefix else name, listing.commit, on_hub=True)
-    files = {path: HubFile(remote, path, stream) for path, remote in remotes.items()}
-    model = read_checkpoint(origin, files, _read_headers)
+    part = (subfolder or "").strip("/")
+    paths = [remote.path for remote in listing.files]
+    folder, file = part.rpartition("/")[::2] if part in paths else (part, "")
+    prefix = folder and f"{folder}/"
+    files = {
+        path.removeprefix(prefix): HubFile(remote, path.removeprefix(prefix), stream)
+        for path, remote in zip(paths, listing.files, strict=True)
+        if path.startswith(prefix)
+    }
+    if part and not files:
+        raise unknown(f"folder or file of {name}", part, sorted({*paths, *map(posixpath.dirname, paths)} - {""}))
+    origin = Origin(f"{name}:{part}" if part else name, listing.commit, on_hub=True)
+    model = read_checkpoint(origin, one_file(file, files) if file else files, _read_headers)
     if not stream:
         _name_snapshot(repository, revision, listing)
     return replace(model, notes=(*listing.notes, *model.notes))
