@@ -17,7 +17,7 @@ from convlib.sources.config import TIED, Config, with_text_setting
 from convlib.tensor.base import Tensor
 from convlib.tensor.dtypes import FLOATS
 
-# mlx-lm multiplies these models' matrices by constants on loading, so an adapter fits only the layout it was trained on.
+# mlx-lm rescales these models' matrices on loading, so an adapter fits only the layout it was trained on.
 RESCALED_BY_MLX = ("falcon_h1",)
 
 

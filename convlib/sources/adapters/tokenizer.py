@@ -54,20 +54,20 @@ def with_adapters_tokenizer(model: Model, adapter: Model) -> Model:
             files |= {path: EditedFile(path, text.encode())} if name.isidentifier() else {}
     note = f"Taken from the adapter {adapter.origin.name}: {', '.join(own)}."
     result = replace(model, files=dict(sorted(files.items())), notes=(*model.notes, note))
-    token = _end_token(own)
-    return _ending_at(result, token) if token and token != _end_token(model.files) else result
+    token = special_token(own, "eos_token")
+    return _ending_at(result, token) if token and token != special_token(model.files, "eos_token") else result
 
 
-def _end_token(files: Files) -> str | None:
+def special_token(files: Files, key: str) -> str | None:
     for path in (SETTINGS, "special_tokens_map.json"):
-        if path in files and (token := files[path].read_json().get("eos_token")):
+        if path in files and (token := files[path].read_json().get(key)):
             return str(token.get("content") if isinstance(token, dict) else token)
     return None
 
 
 def _ending_at(model: Model, token: str) -> Model:
     """Loaders stop at the ids in the configs, whatever the tokenizer says. The old ones still stop generation."""
-    number = _token_id(model.files, token)
+    number = token_id(model.files, token)
     files = dict(model.files)
     if GENERATION in files:
         generation = files[GENERATION].read_json()
@@ -83,7 +83,7 @@ def _stops(value: Any) -> list[int]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _token_id(files: Files, token: str) -> int:
+def token_id(files: Files, token: str) -> int:
     settings = files[SETTINGS].read_json() if SETTINGS in files else {}
     for number, entry in setting(settings, "added_tokens_decoder", dict, {}, SETTINGS).items():
         if isinstance(entry, dict) and entry.get("content") == token and number.isdecimal():
@@ -96,7 +96,7 @@ def _token_id(files: Files, token: str) -> int:
 
         found = json.loads(remembered("token-id", (file.identity, token), look_up) if file.identity else look_up())
     if type(found) is not int:
-        raise ConvlibError(f"Its eos_token {token!r} is not in tokenizer.json. Save the tokenizer with the adapter.")
+        raise ConvlibError(f"The special token {token!r} is not in tokenizer.json. Save the whole tokenizer again.")
     return found
 
 

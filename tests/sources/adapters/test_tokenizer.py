@@ -1,0 +1,60 @@
+"""The adapter's tokenizer files win, as transformers sees the output."""
+
+import json
+
+import pytest
+
+from convlib.tasks import convert
+from tests.support.adapters import lora_pairs, save_adapter
+from tests.support.models import llama_config, llama_shapes, make_llama
+from tests.support.oracles import need_module
+
+
+def tokenizer(folder):
+    return need_module("transformers").AutoTokenizer.from_pretrained(folder)
+
+
+def update(path, **values):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | values))
+
+
+@pytest.fixture
+def base(tmp_path):
+    make_llama(tmp_path / "base", eos_token_id=1)
+    update(tmp_path / "base/generation_config.json", eos_token_id=1)
+    update(tmp_path / "base/special_tokens_map.json", eos_token="</s>")
+    return tmp_path / "base"
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    return save_adapter(tmp_path / "adapter", lora_pairs(llama_shapes(llama_config())))
+
+
+def build(base, adapter):
+    return convert(base, "safetensors", adapters=adapter, output=base.parent / "out")[0].output
+
+
+def test_new_end_token(base, adapter):
+    tuned = tokenizer(base)
+    tuned.add_special_tokens({"eos_token": "<|end|>"})
+    tuned.save_pretrained(adapter)
+    (adapter / "trainer_state.json").write_text("{}")
+    output = build(base, adapter)
+    assert tokenizer(output).eos_token_id == tuned.eos_token_id > 256
+    assert json.loads((output / "config.json").read_text())["eos_token_id"] == tuned.eos_token_id
+    assert json.loads((output / "generation_config.json").read_text())["eos_token_id"] == [tuned.eos_token_id, 1]
+    assert not (output / "trainer_state.json").exists() and not (output / "adapter_config.json").exists()
+
+
+def test_template_in_the_adapters_settings_beats_the_models_file(base, adapter):
+    (base / "chat_template.jinja").write_text("old")
+    update(adapter / "tokenizer_config.json", **json.loads((base / "tokenizer_config.json").read_text()))
+    update(adapter / "tokenizer_config.json", chat_template="new")
+    assert tokenizer(build(base, adapter)).chat_template == "new"
+
+
+def test_the_models_template_stays_if_the_adapter_has_none(base, adapter):
+    tokenizer(base).save_pretrained(adapter)
+    update(base / "tokenizer_config.json", chat_template="old")
+    assert tokenizer(build(base, adapter)).chat_template == "old"
