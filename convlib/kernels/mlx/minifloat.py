@@ -4,7 +4,7 @@ One exception: where a group is so small that its scale falls under 2^-127, MLX'
 group decodes to infinity or NaN. Here the scale stops at 2^-127.
 """
 
-from math import nan
+from math import inf, nan
 from typing import Any
 
 from convlib.kernels.floats import rounded, store, store_first
@@ -56,16 +56,21 @@ def _code_value(code: Any, form: Any) -> Any:
 
 
 @step
-def _power_above(target: Any) -> tuple[Any, Any]:
-    """The byte of the least power of two that reaches the target, and that power's inverse."""
-    byte = where(target > _LEAST_POWER, to_bits(target) + 0x7FFFFF >> 23, 0)
-    return byte, where(target != 0, from_bits(254 - byte << 23), 1)
+def _scale_value(byte: Any, size: int) -> Any:
+    if size == NV_GROUP:
+        return _code_value(byte, E4M3)
+    return where(byte < 255, greater(from_bits(byte << 23), _LEAST_POWER), nan)
 
 
 @step
-def _nearest_e4m3(target: Any) -> tuple[Any, Any]:
-    byte = _nearest_code(target, E4M3)
-    return byte, where(byte != 0, 1 / _code_value(byte, E4M3), 0)
+def _fit_scale(target: Any, size: int) -> tuple[Any, Any]:
+    """The scale's byte, and what to divide the weights by."""
+    if size == NV_GROUP:
+        byte = _nearest_code(target, E4M3)
+        return byte, where(byte != 0, _scale_value(byte, size), inf)
+    # The least power of two that reaches the target.
+    byte = where(target > _LEAST_POWER, to_bits(target) + 0x7FFFFF >> 23, 0)
+    return byte, where(target != 0, _scale_value(byte, size), 1)
 
 
 @step
@@ -79,11 +84,11 @@ def encode(values: Any, codes: Any, scales: Any, size: int, bits: int) -> int:
             return NOT_FINITE
         # MLX divides in the type of the weights.
         target = rounded(magnitude(greater(high, negate(low))) / (E2M1[3] if bits == 4 else E4M3[3]), values)
-        byte, inverse = _nearest_e4m3(target) if size == NV_GROUP else _power_above(target)
+        byte, divisor = _fit_scale(target, size)
         store_first(scales, first, byte, count)
         for group in range(count):
             for run in range(group * runs, (group + 1) * runs):
-                value, index = weights[run] * lane(inverse, group), first * size + run * LANES
+                value, index = weights[run] / lane(divisor, group), first * size + run * LANES
                 if bits == 8:
                     store_codes(codes, index, 8, _nearest_code(value, E4M3) | to_bits(value) >> 31 << 7)
                 else:
@@ -96,10 +101,8 @@ def encode(values: Any, codes: Any, scales: Any, size: int, bits: int) -> int:
 @step
 def decode(values: Any, codes: Any, scales: Any, size: int, bits: int) -> None:
     scale_values = float_array(256)
-    for index in range(256):
-        byte = integers(index)
-        power = where(byte < 255, greater(from_bits(byte << 23), _LEAST_POWER), nan)
-        scale_values[index] = rounded(_code_value(byte, E4M3) if size == NV_GROUP else power, values)
+    for byte in range(256):
+        scale_values[byte] = rounded(_scale_value(integers(byte), size), values)
     for group in range(len(scales)):
         scale = scale_values[scales[group]]
         for index in range(group * size, (group + 1) * size, LANES):

@@ -70,8 +70,10 @@ def _improve(group: Any, scale: Any, bias: Any, stored: Any) -> tuple[Any, Any, 
     scatter = sum_rr - sum_r * sum_r
     covariance = sum_ru * gain - scatter
     code_variance = variance * gain * gain - 2 * covariance - scatter
-    # Where nearly all the importance has one code, the slope is noise.
-    new_scale = rounded(where(code_variance > 2.0**-10, scale + scale * covariance / code_variance, scale), stored)
+    # Where nearly all the importance has one code, the slope is noise. And it may stretch the range by one step at
+    # most, or a few important columns would be fitted exactly at any cost to the rest.
+    slope = where(code_variance > 2.0**-10, covariance / code_variance, 0)
+    new_scale = rounded(scale + scale * lesser(greater(slope, -1 / top), 1 / top), stored)
     best_bias = mean - new_scale * (centre - sum_r)
     new_bias = rounded(best_bias, stored)
     stretch, shift = (new_scale - scale) / scale, (new_bias - best_bias) / scale
