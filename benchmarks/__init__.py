@@ -1,0 +1,1 @@
+"""Whole-process timings, each as a ratio to a peer in the same run."""
