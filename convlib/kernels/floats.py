@@ -158,6 +158,18 @@ def store_first(typing: Any, array: Any, index: Any, lanes: Any, count: Any) -> 
 
 
 @intrinsic
+def to_half(typing: Any, lanes: Any) -> Any:
+    """The bits of the nearest F16 values."""
+    return INTEGERS(FLOATS), lambda context, builder, signature, values: _narrow(builder, values[0], F16)
+
+
+@intrinsic
+def from_half(typing: Any, lanes: Any) -> Any:
+    """The values of F16 bits. The upper half of each lane is zero."""
+    return FLOATS(INTEGERS), lambda context, builder, signature, values: _widen(builder, values[0], F16)
+
+
+@intrinsic
 def rounded(typing: Any, value: Any, array: Any) -> Any:
     """What a float, or lanes of them, would be after a store to the array."""
 

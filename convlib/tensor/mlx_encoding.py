@@ -20,8 +20,7 @@ MODES = {
     "nvfp4": ((4,), (16,)),
 }
 FITS = ("range", "search")
-TRIALS = 16
-INSETS = {2: (0, 0.8), 3: (-0.1, 0.9), 4: (-0.2, 1), 5: (-0.5, 1), 6: (-1, 1), 8: (-4, 1)}
+TRIALS = 12
 # By the kernels' status.
 _FAULTS = {
     1: "holds NaN or infinity, which cannot be quantized. Check the source, or keep this weight unquantized",
@@ -105,7 +104,8 @@ def _trials(bits: int) -> np.ndarray:
     """The ranges that the search starts from: how many steps each end lies inside the group's extremes."""
     # The R2 sequence covers a square evenly. Its strides are the inverse powers of the plastic number.
     points = (0.5 + np.arange(TRIALS)[:, None] * [0.7548776662466927, 0.5698402909980532]) % 1
-    least, most = INSETS[bits]
+    # With many steps a wider range costs little, and its steps may happen to lie nearer the weights.
+    least, most = -(1 << bits) / 64, 1
     return (least + points * (most - least)).astype(np.float32)
 
 

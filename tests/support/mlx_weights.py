@@ -43,6 +43,8 @@ KINDS = {
 def hard_weights(draw, group_size, dtype):
     """A matrix whose groups are of random kinds, with sizes from the subnormal to the huge."""
     rows, groups = draw(st.integers(1, 13)), draw(st.integers(1, 7))
+    # MLX takes nvfp4's groups in pairs.
+    rows += rows * groups * group_size % 32 // 16
     kinds = draw(st.lists(st.sampled_from(sorted(KINDS)), min_size=1, max_size=4))
     least, most = EXPONENTS[dtype]
     tiny = st.integers(least, least + 20)
