@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from benchmarks import dflash
+from benchmarks.checkpoints import write_file
 from convlib import Linear, WeightStore
 
 ROWS = 64
@@ -30,13 +31,6 @@ def race(ours: Callable[[], object], peer: Callable[[], object], repeats: int) -
     return statistics.median(times[0][1:]), statistics.median(times[1][1:])
 
 
-def save(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
-    values = np.random.default_rng(0).standard_normal(1_000_003, np.float32) * 0.02
-    bits = (values.view(np.uint32) >> 16).astype(np.uint16)
-    weights = {name: mx.array(np.resize(bits, shape)).view(mx.bfloat16) for name, shape in shapes.items()}
-    mx.save_safetensors(str(path), weights)
-
-
 def each_loaded(path: Path, names: list[str], use: Callable[[mx.array], object]) -> None:
     """MLX at its best: the header is parsed once, and each tensor is dropped after use."""
     lazy = dict(mx.load(str(path)))  # type: ignore[arg-type]
@@ -51,8 +45,8 @@ def measure(folder: Path, scale: float, repeats: int) -> list[tuple[str, str, fl
         dflash.config(num_hidden_layers=2, hidden_size=hidden, intermediate_size=3 * hidden, **heads)
     )
     layers, table = folder / "layers.safetensors", folder / "embedding.safetensors"
-    save(layers, shapes)
-    save(table, {"embedding": (32 * hidden, hidden)})
+    write_file(layers, shapes, lambda _: "BF16")
+    write_file(table, {"embedding": (32 * hidden, hidden)}, lambda _: "BF16")
     matrices = [name for name, shape in shapes.items() if len(shape) == 2]
     size = f"{layers.stat().st_size / 1e6:,.0f} MB"
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
+from benchmarks.checkpoints import write_file
 from convlib import ConvlibError, WeightStore
 from convlib.files import LocalFile
 from convlib.runtime import arrays
@@ -85,10 +86,9 @@ def test_rows_index_as_numpy_does(llama, reader, rows):
 
 def test_rows_of_a_gigabyte_embedding_read_those_rows_alone(tmp_path, reads):
     path = tmp_path / "sparse.safetensors"
-    header = json.dumps({"w": {"dtype": "BF16", "shape": [131072, 4096], "data_offsets": [0, GIB]}}).encode()
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.seek(GIB - 8192, os.SEEK_CUR)
+    write_file(path, {"w": (131072, 4096)}, lambda _: "BF16", sparse=True)
+    with path.open("r+b") as file:
+        file.seek(-8192, os.SEEK_END)
         file.write(np.full(4096, 3, BF16).tobytes())
     store = WeightStore(path, cache_gb=2)
     reads.clear()

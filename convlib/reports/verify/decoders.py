@@ -50,8 +50,8 @@ def packed_decoder(encoding: Encoding, dtype: str) -> Decoder | None:
 
 
 def _even_steps(bits: int, reach: int) -> tuple[float, float]:
-    """A step and a half: five times what rounding gives on average, with room for clipping and for rounded scales."""
-    return min(3 / (2**bits - 1), 0.45), 2**bits * reach * HALF_FLOAT_STEP
+    """A whole step, which a clipped value can be off by, plus a BF16 scale's rounding. Real errors are a quarter."""
+    return min(2 / (2**bits - 1) + 2.0**-8, 0.45), 2**bits * reach * HALF_FLOAT_STEP
 
 
 def _mlx_decode(encoding: MlxEncoding, dtype: str, parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -7,10 +7,8 @@ from html import escape
 from importlib.resources import files
 from string import Template
 
-from humanfriendly import format_size
-
 from convlib.formats.shards import layer_order
-from convlib.reports.verify.report import Report, Weight, percent
+from convlib.reports.verify.report import TOTAL_TITLES, Report, Weight, percent, size_text
 
 WORST = 10
 # With more layers than this, cells are too narrow for their figures, which stay in the tooltips.
@@ -25,28 +23,18 @@ Grid = dict[str, dict[int, list[Weight]]]
 def render(report: Report) -> str:
     lines = [*(("fault", fault.message) for fault in report.faults), *(("", note) for note in report.notes)]
     lines += [("warning" if adapter.lost else "", adapter.message) for adapter in report.adapters]
-    totals = [
-        (
-            t.type,
-            f"{t.tensors:,}",
-            format_size(t.bytes),
-            f"{t.bits_per_weight:.2f}" if t.bits_per_weight else "",
-            percent(t.error),
-        )
-        for t in report.totals
-    ]
     worst = report.worst(WORST)
     return Template(files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
         output=escape(report.output),
-        origin=escape(f"{report.target} from {report.source}, {format_size(sum(report.files.values()))}"),
+        origin=escape(f"{report.target} from {report.source}, {size_text(sum(report.files.values()))}"),
         state="pass" if report.ok else "fault",
         verdict=escape(report.verdict),
         lines="".join(f'<li class="{style}">{escape(line)}</li>' for style, line in lines),
         maps="".join(_maps(report)),
-        totals=_table(("Type", "Tensors", "Size", "Bits per weight", "Error"), totals),
+        totals=_table(TOTAL_TITLES, [total.cells() for total in report.totals]),
         worst=f"<h2>Worst tensors</h2>{_weight_table(worst)}" if worst else "",
         file_count=f"{len(report.files):,}",
-        files=_table(("File", "Size"), [(path, format_size(size)) for path, size in report.files.items()]),
+        files=_table(("File", "Size"), [(path, size_text(size)) for path, size in report.files.items()]),
         weight_count=f"{len(report.weights):,}",
         weights=_weight_table(sorted(report.weights, key=lambda weight: layer_order(weight.name))),
     )
@@ -60,7 +48,7 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _weight_table(weights: Sequence[Weight]) -> str:
     rows = [
-        (w.name, w.file, w.type or "", format_size(w.bytes), percent(w.error), percent(w.limit), w.status)
+        (w.name, w.file, w.type or "", size_text(w.bytes), percent(w.error), percent(w.limit), w.status)
         for w in weights
     ]
     return _table(("Tensor", "File", "Type", "Size", "Error", "Limit", "Status"), rows)
@@ -88,7 +76,8 @@ def _maps(report: Report) -> Iterator[str]:
     yield f"<h2>{'Error' if report.compared else 'Integrity'} by layer and projection</h2><p class=legend>"
     if errors:
         yield f'{percent(low)} <span class="ramp"></span> {percent(high)}, on a log scale. Cells give percent.'
-    yield f'<span class="key"></span> {"exact" if report.compared else "intact"} <span class="key bad"></span> fault</p>'
+    sound = "exact" if report.compared else "intact"
+    yield f'<span class="key"></span> {sound} <span class="key bad"></span> fault</p>'
     for stack, grid in _stacks(report.weights).items():
         rows = {name: row for name, row in sorted(grid.items()) if not errors or _has_news(row)}
         layers = sorted({layer for row in rows.values() for layer in row})
@@ -99,7 +88,7 @@ def _maps(report: Report) -> Iterator[str]:
         yield f"{head}<th class=size>Size</th></tr></thead><tbody>"
         for name, row in rows.items():
             cells = "".join(_cell(row.get(layer, ()), low, high, len(layers) <= LABELLED_LAYERS) for layer in layers)
-            size = format_size(sum(weight.bytes for cell in row.values() for weight in cell))
+            size = size_text(sum(weight.bytes for cell in row.values() for weight in cell))
             yield f"<tr><th>{escape(name)}</th>{cells}<td class=size>{size}</td></tr>\n"
         yield "</tbody></table></div>"
     if errors:
@@ -114,7 +103,7 @@ def _cell(weights: Sequence[Weight], low: float, high: float, labelled: bool) ->
     if not weights:
         return "<td class=absent></td>"
     weight = max(weights, key=lambda weight: (weight.status != "ok", weight.error or 0))
-    facts = (weight.type, format_size(weight.bytes), percent(weight.error), weight.status)
+    facts = (weight.type, size_text(weight.bytes), percent(weight.error), weight.status)
     title = escape(f"{weight.name}: {', '.join(filter(None, facts))}")
     if weight.status != "ok":
         return f'<td class="bad" title="{title}">!</td>'

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from humanfriendly import format_size
 from msgspec import Struct
 
+TOTAL_TITLES = ("Type", "Tensors", "Size", "Bits per weight", "Error")
 Kind = Literal["missing", "damaged", "swapped", "stray", "index", "source", "error"]
 
 
@@ -48,6 +50,10 @@ class Total(Struct, frozen=True):
     bits_per_weight: float | None
     error: float | None
 
+    def cells(self) -> tuple[str, ...]:
+        bits = f"{self.bits_per_weight:.2f}" if self.bits_per_weight else ""
+        return self.type, f"{self.tensors:,}", size_text(self.bytes), bits, percent(self.error)
+
 
 class Report(Struct, frozen=True):
     ok: bool
@@ -68,8 +74,7 @@ class Report(Struct, frozen=True):
     def verdict(self) -> str:
         if self.faults:
             return f"{len(self.faults)} fault{'s' * (len(self.faults) > 1)} found."
-        agreement = " and agree with the source" if self.compared else ""
-        return f"All {len(self.files):,} files are intact{agreement}."
+        return "Every file is intact and agrees with the source." if self.compared else "Every file is intact."
 
     def worst(self, count: int) -> list[Weight]:
         return sorted((weight for weight in self.weights if weight.error), key=lambda w: -(w.error or 0))[:count]
@@ -94,6 +99,10 @@ def _total(name: str, weights: Sequence[Weight]) -> Total:
 
 def _length(values: Iterable[float]) -> float:
     return math.hypot(*values)
+
+
+def size_text(size: int) -> str:
+    return format_size(size, binary=True)
 
 
 def percent(share: float | None) -> str:

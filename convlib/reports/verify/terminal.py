@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from humanfriendly import format_size
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from convlib.reports.verify.report import Report, percent
+from convlib.reports.verify.report import TOTAL_TITLES, Report, percent, size_text
 
 WORST = 5
 
@@ -21,21 +20,17 @@ def show(report: Report) -> None:
 
     say(f"{report.output}: {report.target} from {report.source}", "bold")
     if report.compared:
-        totals = [
-            (t.type, f"{t.tensors:,}", format_size(t.bytes), f"{t.bits_per_weight or 0:.2f}", percent(t.error))
-            for t in report.totals
-        ]
-        console.print(_table(("Type", "Tensors", "Size", "Bits", "Error"), totals))
+        console.print(_table(TOTAL_TITLES, [total.cells() for total in report.totals]))
     else:
-        say(f"{len(report.weights):,} tensors, {format_size(sum(report.files.values()))}")
+        say(f"{len(report.weights):,} tensors, {size_text(sum(report.files.values()))}")
     if worst := [(w.name, w.type or "", percent(w.error), percent(w.limit)) for w in report.worst(WORST)]:
         console.print(_table(("Worst tensors", "Type", "Error", "Limit"), worst))
     for adapter in report.adapters:
         say(adapter.message, "yellow" if adapter.lost else "")
-    for note in report.notes:
-        say(note)
     for fault in report.faults:
         say(fault.message, "red")
+    for note in report.notes:
+        say(note)
     say(report.verdict, "bold green" if report.ok else "bold red")
 
 
