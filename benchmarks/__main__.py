@@ -11,7 +11,8 @@ from benchmarks.cases import CASES
 from benchmarks.measure import Bench, Row
 from benchmarks.peers import Tools, Unavailable
 
-HEAD = "| Job | convlib | Peak RSS | I/O only | Peer | Peer's time | Peer's RSS | Speed-up |\n|---|--:|--:|--:|---|--:|--:|--:|"
+HEAD = """| Job | convlib | Peak RSS | I/O only | Peer | Peer's time | Peer's RSS | Speed-up |
+|---|--:|--:|--:|---|--:|--:|--:|"""
 
 
 def line(row: Row) -> str:
