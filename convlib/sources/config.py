@@ -3,8 +3,9 @@
 No function changes the config that it is given.
 """
 
+import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from convlib.errors import ConvlibError
 from convlib.files import SourceFile
@@ -36,9 +37,10 @@ def setting(config: Config, key: str, kind: type[T], default: T | None = None, f
         if default is None:
             raise ConvlibError(f"{file} has no {key}. Add it, or use the file that came with the weights.")
         return default
-    if kind is float and type(value) is int:
-        value = float(value)
-    if type(value) is not kind:
+    # Python reads NaN, Infinity and integers of any length as JSON.
+    if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
+        return cast(T, float(value))
+    if kind is float or type(value) is not kind:
         raise ConvlibError(f"{key} in {file} must be {KIND_NAMES[kind]}, not {value!r:.60}.")
     return value
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from convlib.errors import BadValues
 from convlib.kernels.native import native
-from convlib.tensor.base import TILE_ELEMENTS, Box, Needs, Tensor, Tile, extent
+from convlib.tensor.base import TILE_ELEMENTS, Box, Needs, Tensor, Tile, extent, visit, whole
 from convlib.tensor.cast import cast
 from convlib.tensor.dtypes import LONG_NAMES
 from convlib.tensor.tiling import boxes
 
-# Every tile reads all of the right factor. With this many rows for each of its rows, that costs little.
-ROWS_PER_RANK = 8
+# Every tile reads all of the right factor. With this many weights for each of its values, that costs little.
+WEIGHTS_PER_FACTOR = 8
 # As much of the right factor as fits any second-level cache.
 PANEL_ELEMENTS = 1 << 15
 # The column norms are summed over boxes of this size, whatever the tiling.
@@ -40,7 +40,9 @@ class Merged(Tensor):
 
     @cached_property
     def tile_elements(self) -> int:
-        wanted = ROWS_PER_RANK * math.prod(self.right.shape[-2:])
+        # One expert's factor may be scattered among all the others', which are then read with it.
+        first = (*((0, 1) for _ in self.shape[:-2]), *whole(self.right.shape[-2:]))
+        wanted = WEIGHTS_PER_FACTOR * max(math.prod(extent(box)) for _, box in visit([(self.right, first)]))
         return max(self.weight.tile_elements, min(wanted, 8 * TILE_ELEMENTS))
 
     @property

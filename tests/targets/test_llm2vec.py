@@ -191,7 +191,7 @@ def test_one_changed_layer_rewrites_its_file_and_the_manifests(project, name):
     flags = ["--adapter", "mntp", "--branch-adapter", "supervised", "-o", "out", "--dry-run"]
     assert f"{key} changed" in run("convlib", "convert", "base", "--to", "llm2vec", *flags, cwd=project.folder)
     project.build()
-    assert rewritten(project.output, before) == ["MANIFEST.json", "SHA256SUMS", "layer-01.gguf"]
+    assert rewritten(project.output, before) == ["MANIFEST.json", "SHA256SUMS", "conversion.json", "layer-01.gguf"]
     project.build(output=project.folder / "clean")
     assert contents(project.output) == contents(project.folder / "clean")
 

@@ -14,6 +14,7 @@ from convlib.sources.adapters.peft import peft_changes
 from convlib.sources.adapters.peft_config import FILE, PeftConfig
 from convlib.sources.adapters.tokenizer import with_adapters_tokenizer
 from convlib.sources.config import TIED, Config, with_text_setting
+from convlib.sources.location import HUB_ID
 from convlib.tensor.base import Tensor
 from convlib.tensor.dtypes import FLOATS
 
@@ -27,8 +28,18 @@ def merge_adapters(model: Model, adapters: Sequence[Model]) -> Model:
         with blamed_on(adapter):
             names = Names(model)
             model = with_adapters_tokenizer(_changed(names, read_changes(names, adapter)), adapter)
-        model = replace(model, packed=None, adapters=(*model.adapters, adapter), notes=(*model.notes, *adapter.notes))
+        notes = (*model.notes, *adapter.notes, *_other_base(model, adapter))
+        model = replace(model, packed=None, adapters=(*model.adapters, adapter), notes=notes)
     return model
+
+
+def _other_base(model: Model, adapter: Model) -> list[str]:
+    """Shapes cannot tell a base model from its instruction-tuned sibling, but Hub ids can."""
+    config = adapter.files[FILE].read_json()
+    base = str(config.get("base_model_name_or_path") or config.get("model"))
+    if not model.origin.on_hub or not HUB_ID.fullmatch(base) or base.lower() == model.origin.name.lower():
+        return []
+    return [f"The adapter {adapter.origin.name} was trained on {base}, and is merged into {model.origin.name}."]
 
 
 @contextmanager

@@ -36,9 +36,7 @@ def fused_expert_changes(names: Names, config: PeftConfig, pairs: Mapping[str, P
     nested: dict[str, list[str]] = {}
     for path in sorted(pairs, key=len, reverse=True):
         nested.setdefault(path.replace(".base_layer", ""), []).append(path)
-    targeted = {
-        module: [name for name in FUSED if config.lists("target_parameters", f"{module}.{name}")] for module in nested
-    }
+    targeted = {module: [name for name in FUSED if config.targets_parameter(f"{module}.{name}")] for module in nested}
     if unmatched := [path for module, paths in nested.items() if len(targeted[module]) != len(paths) for path in paths]:
         raise names.unmatched(unmatched)
     for module, paths in nested.items():

@@ -89,7 +89,7 @@ def _whole_tensors(names: Names, config: PeftConfig, tensors: Mapping[str, Tenso
             changes.append(NewRows(name=name, key=key, shared=True, rows=tensor, indices=indices))
         else:
             # A saved module is a copy, which no longer shares a tied weight. Anything else is loaded into the base.
-            copy = ".modules_to_save." in key or (path == key and config.lists("modules_to_save", module))
+            copy = ".modules_to_save." in key or (path == key and config.saves_a_copy(module))
             resizes = name in (names.embedding, names.head) or name.removesuffix("bias") + "weight" == names.head
             changes.append(Replacement(name=name, key=key, shared=not copy, value=tensor, resizes=resizes))
     if unmatched:
@@ -105,7 +105,7 @@ def _low_ranks(names: Names, config: PeftConfig, modules: list[Module]) -> Itera
     in_by_out = _stored_in_by_out(names, config, placed)
     for module, name in placed:
         parameter = f"{module.path}.weight"
-        path = parameter if config.lists("target_parameters", parameter) else module.path
+        path = parameter if config.targets_parameter(parameter) else module.path
         if module.a.shape[0] != config.rank(path):
             raise ConvlibError(
                 f"{path} has rank {module.a.shape[0]}, but {FILE} says {config.rank(path)}. Use the one saved with it."

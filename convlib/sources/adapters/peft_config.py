@@ -55,9 +55,11 @@ class PeftConfig:
         alpha = _first(self.alphas, module, setting(self.values, "lora_alpha", float, file=FILE))
         return alpha / (math.sqrt(self.rank(module)) if self.flag("use_rslora") else self.rank(module))
 
-    def lists(self, key: str, path: str) -> bool:
-        """Whether the list under `key` names the end of this path."""
-        return any(f".{path}".endswith(f".{ending}") for ending in setting(self.values, key, list, [], FILE))
+    def targets_parameter(self, path: str) -> bool:
+        return any(f".{path}".endswith(f".{end}") for end in setting(self.values, "target_parameters", list, [], FILE))
+
+    def saves_a_copy(self, module: str) -> bool:
+        return module.endswith(tuple(map(str, setting(self.values, "modules_to_save", list, [], FILE))))
 
     def token_indices(self, module: str, count: int) -> tuple[int, ...]:
         """The rows of a module that `trainable_token_indices` replaces."""

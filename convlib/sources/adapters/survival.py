@@ -47,7 +47,7 @@ class Survival:
         found = (
             f"{min(max(self.share, 0), 1):.0%} of the change that {self.adapter} makes survives rounding ({sample})."
         )
-        remedy = "Use an unquantized source, more bits, or a float32 source."
+        remedy = "Merge into the unquantized model, or keep more bits."
         return f"Warning: only {found} {remedy}" if self.lost else found
 
 
@@ -99,30 +99,19 @@ def _as_loaded(weight: Tensor) -> Tensor:
 
 
 def _measure(adapter: Model, tensors: Sequence[Tensor]) -> Survival:
-    def without(merged: Merged) -> Tensor:
-        return merged.weight if _merges(merged, adapter) else merged
-
-    def exact(merged: Merged) -> Tensor:
-        if not _merges(merged, adapter):
-            return merged.weight
-        if isinstance(merged, Decomposed):
-            return arithmetic("subtract", merged, merged.weight)
-        return replace(merged, weight=_zeros(merged))
-
-    def nothing(merged: Merged) -> Tensor:
-        return _zeros(merged) if _merges(merged, adapter) else merged.weight
-
     kept = intended = 0.0
     count = 0
     for tensor in tensors:
         plain = tensor.source if isinstance(tensor, Encoded) else tensor
-        loaded = map(_as_loaded, (tensor, _rewritten(tensor, without)))
-        versions = [*loaded, _rewritten(plain, exact), _rewritten(plain, nothing)]
+        without = _rewritten(tensor, adapter, lambda merged: merged.weight, alone=False)
+        # Whatever else the tensor is made of is in both of the last two, and so drops out of their difference.
+        exact, rest = (_rewritten(plain, adapter, swap, alone=True) for swap in (_change, _zeros))
+        versions = [_as_loaded(tensor), _as_loaded(without), exact, rest]
         all_boxes = list(boxes(tensor.shape, max(SAMPLED_BOX, tensor.shape[-1])))
         for box in dict.fromkeys(all_boxes[at] for at in (0, len(all_boxes) // 2, -1)):
-            after, before, change, rest = (version.numpy(box).astype(np.float64) for version in versions)
-            kept += float(((after - before) * (change - rest)).sum())
-            intended += float(np.square(change - rest).sum())
+            after, before, change, other = (version.numpy(box).astype(np.float64) for version in versions)
+            kept += float(((after - before) * (change - other)).sum())
+            intended += float(np.square(change - other).sum())
             count += after.size
     return Survival(adapter.origin.name, kept / intended if intended else None, count)
 
@@ -131,12 +120,24 @@ def _zeros(like: Tensor) -> Tensor:
     return broadcast(Constant((), like.dtype, bytes(ITEM_SIZES[like.dtype])), like.shape)
 
 
-def _rewritten(value: Any, swap: Callable[[Merged], Tensor]) -> Any:
-    """The tensor, or tuple of tensors, with each merge under it swapped, from the innermost out."""
-    if isinstance(value, tuple):
-        return tuple(_rewritten(item, swap) for item in value)
-    if not isinstance(value, Tensor) or not value.inputs:
-        return value
-    fields = {name: _rewritten(getattr(value, name), swap) for name in value.__match_args__}
-    result = value if all(field == getattr(value, name) for name, field in fields.items()) else replace(value, **fields)
-    return swap(result) if isinstance(result, Merged) else result
+def _change(merged: Merged) -> Tensor:
+    if isinstance(merged, Decomposed):
+        return arithmetic("subtract", merged, merged.weight)
+    return replace(merged, weight=_zeros(merged))
+
+
+def _rewritten(tensor: Tensor, adapter: Model, swap: Callable[[Merged], Tensor], *, alone: bool) -> Tensor:
+    """The tensor with each of the adapter's merges swapped. `alone` leaves out the adapters that come after it."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        if not isinstance(value, Tensor) or not _is_adapted(value, adapter):
+            return value
+        if isinstance(value, Merged) and _merges(value, adapter):
+            return swap(value)
+        if isinstance(value, Merged) and alone:
+            return visit(value.weight)
+        return replace(value, **{name: visit(getattr(value, name)) for name in value.__match_args__})
+
+    return visit(tensor)

@@ -11,6 +11,7 @@ from convlib.errors import ConvlibError
 from convlib.tasks import convert
 from tests.support.adapters import merged
 from tests.support.models import llama_config, llama_shapes, make_llama, random_weights, save_checkpoint
+from tests.support.oracles import need_module
 
 
 def load(folder):
@@ -41,9 +42,9 @@ def pretend_to_train(base, folder, kind="lora", **parameters):
     return load_adapters(load(base), folder)
 
 
-def check(tmp_path, base, target="safetensors", **options):
+def check(tmp_path, base, **options):
     expected = logits(pretend_to_train(base, tmp_path / "adapter", **options))
-    convert(base, target, output=tmp_path / "out", adapters=tmp_path / "adapter")
+    convert(base, "safetensors", output=tmp_path / "out", adapters=tmp_path / "adapter")
     np.testing.assert_allclose(logits(load(tmp_path / "out")), expected, atol=5e-5)
     assert np.abs(logits(load(base)) - expected).max() > 0.01
 
@@ -53,6 +54,15 @@ def check(tmp_path, base, target="safetensors", **options):
 def test_linear_layers_and_a_tied_embedding(tmp_path, kind, keys):
     make_llama(tmp_path / "base", np.float32, tie_word_embeddings=True)
     check(tmp_path, tmp_path / "base", kind=kind, keys=keys)
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+def test_a_square_layer_that_mlx_lm_transposes(tmp_path, kind):
+    transformers = need_module("transformers")
+    config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=4, n_ctx=1024, vocab_size=320, initializer_range=0.1)
+    transformers.set_seed(0)
+    transformers.GPT2Model(config).save_pretrained(tmp_path / "base")
+    check(tmp_path, tmp_path / "base", kind=kind, keys=["attn.c_proj"])
 
 
 @pytest.mark.parametrize("stacked", [False, True])

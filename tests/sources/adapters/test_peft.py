@@ -95,7 +95,7 @@ def test_fan_in_fan_out(tmp_path, options):
     [
         ({}, True),
         ({"modules_to_save": ["lm_head"]}, False),
-        ({"modules_to_save": ["embed_tokens"]}, False),
+        ({"modules_to_save": ["tokens"]}, False),
         ({"modules_to_save": ["embed_tokens", "lm_head"]}, False),
         ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
         ({"target_modules": ["embed_tokens"]}, False),

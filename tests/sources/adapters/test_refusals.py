@@ -49,6 +49,7 @@ def refusal(base, adapter):
         ({"lora_alpha": None}, "has no lora_alpha"),
         ({"lora_alpha": "16"}, "lora_alpha"),
         ({"rank_pattern": {"(": 4}}, "not a regular expression"),
+        ({"rank_pattern": {"q_proj": float("nan")}}, "must be a number"),
         ({"alpha_pattern": ["q_proj"]}, "alpha_pattern"),
     ],
 )
@@ -111,3 +112,10 @@ def test_harmless_spellings_change_nothing(base, tmp_path):
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b", ", b",\r\n"))
     ours, clean = merged(base, odd), merged(base, save_adapter(tmp_path / "clean", PAIRS))
     assert all(ours.tensors[name].numpy().tobytes() == t.numpy().tobytes() for name, t in clean.tensors.items())
+
+
+@pytest.mark.parametrize(("trained_on", "noted"), [("org/llama", True), ("org/Llama-Instruct", False), ("/a/b", False)])
+def test_another_base_model_is_pointed_out(tmp_path, trained_on, noted):
+    make_llama(base := tmp_path / "models--org--llama-instruct/snapshots" / ("0" * 40))
+    notes = merged(base, save_adapter(tmp_path / "tuned", PAIRS, base_model_name_or_path=trained_on)).notes
+    assert any(f"trained on {trained_on}" in note for note in notes) == noted

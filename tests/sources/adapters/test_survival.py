@@ -53,12 +53,12 @@ def test_requantizing(sources, tmp_path, source, size, lost):
 def test_each_adapter_is_measured_apart(sources, tmp_path):
     sizes = {"large": 0.05, "tiny": 1e-4, "untrained": 0}
     adapters = [save_adapter(tmp_path / name, lora_pairs(SHAPES, size=size)) for name, size in sizes.items()]
-    lengths = {f"{PREFIX}{MODULE}.lora_magnitude_vector": np.ones(192, np.float32)}
+    lengths = {f"{PREFIX}{MODULE}.lora_magnitude_vector": np.full(192, 0.6, np.float32)}
     dora = save_adapter(tmp_path / "dora", lora_pairs({f"{MODULE}.weight": (192, 128)}) | lengths, use_dora=True)
     model = merged(sources / "plain", *adapters, dora)
     joined = concatenate([model.tensors["lm_head.weight"], model.tensors[f"{MODULE}.weight"]])
     large, tiny, untrained, rescaled = survival(model, [joined, model.tensors["model.layers.0.mlp.up_proj.weight"]])
-    assert large.share == pytest.approx(1, abs=0.3) and rescaled.share == pytest.approx(1, abs=0.01)
+    assert large.share == pytest.approx(1, abs=0.05) and rescaled.share == pytest.approx(1, abs=0.01)
     assert tiny.share < 0.1 and untrained.share is None and "Check that it was trained" in str(untrained)
 
 
