@@ -1,23 +1,27 @@
 """A tensor that MLX computes in one piece, for the few operations that convlib cannot tile."""
 
+import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from convlib.tensor.base import Box, Needs, Tensor, Tile, cut, whole
+from convlib.errors import BadValues
+from convlib.tensor.base import Box, Needs, Tensor, Tile, cut, raw_bytes, whole
 from convlib.tensor.dtypes import LONG_NAMES, numpy_dtype
+
+PROCESS_BYTES = 40 << 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Whole(Tensor):
     sources: tuple[Tensor, ...]
-    program: bytes
-    """From `mx.export_function`: the sources in, this tensor out."""
+    program: str
+    """From `mx.export_function`, in Base64: the sources in, this tensor out."""
     digest: str
     """Equal for programs that do the same, which their bytes are not."""
     elements: int
@@ -35,24 +39,19 @@ class Whole(Tensor):
         return [(source, whole(source.shape)) for source in self.sources]
 
     def working_bytes(self, box: Box) -> int:
-        return 4 * self.elements
+        return PROCESS_BYTES + 4 * self.elements + self.nbytes + 2 * sum(source.nbytes for source in self.sources)
 
     def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
-        from tempfile import TemporaryDirectory
+        import subprocess
 
-        import mlx.core as mx
-
-        # Freed arrays must leave the process, or they would outlive the memory that was granted for them.
-        mx.set_cache_limit(0)
-        with mx.stream(mx.Device(mx.cpu)), TemporaryDirectory() as folder:
-            file = Path(folder, "program.mlxfn")
-            file.write_bytes(self.program)
-            arrays = [
-                mx.array(tile.contiguous(array).reshape(-1).view(np.uint8))
-                .view(mx.bool_ if source.dtype == "BOOL" else getattr(mx, LONG_NAMES[source.dtype]))
-                .reshape(source.shape)
-                for source, array in zip(self.sources, inputs, strict=True)
-            ]
-            (result,) = mx.import_function(str(file))(arrays)
-            data = np.asarray(mx.contiguous(result).reshape(-1).view(mx.uint8))
-        return cut(data.view(numpy_dtype(self.dtype)).reshape(self.shape), box)
+        sources = [(source.shape, LONG_NAMES[source.dtype], source.nbytes) for source in self.sources]
+        header = json.dumps([self.program, sources]).encode() + b"\n"
+        request = b"".join([header, *(raw_bytes(tile.contiguous(array)) for array in inputs)])
+        # An imported program is bound to the process's first stream, which only one thread may use.
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", "convlib.tracer.compute"], input=request, capture_output=True
+        )
+        if child.returncode:
+            reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {child.returncode}"
+            raise BadValues(f"could not be computed by MLX ({reason}). Run again, with more memory free")
+        return cut(np.frombuffer(child.stdout, numpy_dtype(self.dtype)).reshape(self.shape), box)

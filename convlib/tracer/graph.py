@@ -41,9 +41,19 @@ def record(function: Function, sources: Arrays, scratch: Path) -> tuple[list[Any
     operations: list[Operation | None] = []
     for node in nodes:
         operations.append(_tiled(node, nodes) if all(operations[index] for index in node.inputs) else None)
-    if hard := {name: _ancestry(nodes, index) for name, index in outputs.items() if not operations[index]}:
-        for name, whole in _whole(function, sources, nodes, hard, scratch).items():
-            operations[outputs[name]] = whole
+    # Each program costs another run of the function, but the layers of a model share theirs.
+    programs: dict[str, str] = {}
+    for name, output in outputs.items():
+        if operations[output]:
+            continue
+        ancestry = _ancestry(nodes, output)
+        if any(nodes[index].primitive == "RandomBits" for index in ancestry):
+            raise Refusal(f"the checkpoint has nothing for {name}, which would be left random. Use a complete one")
+        inputs, digest = [index for index in ancestry if nodes[index].primitive == "Source"], _digest(nodes, ancestry)
+        if digest not in programs:
+            programs[digest] = _program(function, sources, [nodes[i].arguments[0] for i in inputs], name, scratch)
+        elements = sum(math.prod(nodes[index].shape) for index in ancestry)
+        operations[output] = "whole", inputs, [programs[digest], digest, elements]
     steps = [
         operation and [operation[0], node.dtype, node.shape, *operation[1:]]
         for node, operation in zip(nodes, operations, strict=True)
@@ -124,40 +134,24 @@ def _ancestry(nodes: Sequence[Node], output: int) -> list[int]:
     return list(found)
 
 
-def _whole(
-    function: Function, sources: Arrays, nodes: Sequence[Node], hard: Mapping[str, list[int]], scratch: Path
-) -> dict[str, Operation]:
-    for name, ancestry in hard.items():
-        if any(nodes[index].primitive == "RandomBits" for index in ancestry):
-            raise Refusal(f"the checkpoint has nothing for {name}, which would be left random. Use a complete one")
-    inputs = {name: [i for i in ancestry if nodes[i].primitive == "Source"] for name, ancestry in hard.items()}
-    used = {nodes[i].arguments[0]: sources[nodes[i].arguments[0]] for indexes in inputs.values() for i in indexes}
+def _program(function: Function, sources: Arrays, own: Sequence[str], output: str, scratch: Path) -> str:
+    """The function cut down to one output, and to the sources that it needs."""
+
+    def alone(*arrays: mx.array) -> mx.array:
+        return function({**sources, **dict(zip(own, arrays, strict=True))})[output]
+
     file = scratch / "program.mlxfn"
-
-    def all_hard(*arrays: mx.array) -> list[mx.array]:
-        results = function({**sources, **dict(zip(used, arrays, strict=True))})
-        return [results[name] for name in hard]
-
-    # The loader runs once more, and each output's program is then cut from the far smaller graph that it leaves.
-    mx.export_function(str(file), all_hard, list(used.values()))
-    together = mx.import_function(str(file))
-
-    def whole(position: int, name: str) -> Operation:
-        own = [nodes[index].arguments[0] for index in inputs[name]]
-
-        def alone(*arrays: mx.array) -> mx.array:
-            return together([*{**used, **dict(zip(own, arrays, strict=True))}.values()])[position]
-
-        mx.export_function(str(file), alone, [used[source] for source in own])
-        # MLX frees an intermediate once it is used, but which ones overlap is not known here.
-        elements = sum(math.prod(nodes[index].shape) for index in hard[name])
-        return "whole", inputs[name], [b64encode(file.read_bytes()).decode(), _digest(nodes, hard[name]), elements]
-
-    return {name: whole(position, name) for position, name in enumerate(hard)}
+    mx.export_function(str(file), alone, [sources[name] for name in own])
+    return b64encode(file.read_bytes()).decode()
 
 
 def _digest(nodes: Sequence[Node], ancestry: Sequence[int]) -> str:
-    """Stands for the program, whose own bytes hold addresses that differ from run to run."""
+    """Stands for a program, whose own bytes hold addresses that differ from run to run."""
     place = {index: position for position, index in enumerate(ancestry)}
-    graph = [nodes[index]._replace(inputs=[place[each] for each in nodes[index].inputs]) for index in ancestry]
+    graph = [
+        node._replace(
+            inputs=[place[i] for i in node.inputs], arguments=() if node.primitive == "Source" else node.arguments
+        )
+        for node in (nodes[index] for index in ancestry)
+    ]
     return hashlib.sha256(repr((mx.__version__, graph)).encode()).hexdigest()

@@ -5,6 +5,7 @@ Their stand-ins can be subclassed, called and used in annotations, which is all 
 
 import sys
 from abc import ABCMeta
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
@@ -61,6 +62,7 @@ class InertImporter:
 def lighten_imports() -> None:
     sys.meta_path.insert(0, InertImporter())
     # Their __init__ imports generation, serving and training.
-    for package in ("mlx_lm", "mlx_vlm"):
-        if spec := find_spec(package):
-            sys.modules[package] = module_from_spec(spec)
+    for package in ("mlx_lm", "mlx_vlm", "mlx_vlm.trainer"):
+        with suppress(ModuleNotFoundError):
+            if spec := find_spec(package):
+                sys.modules[package] = module_from_spec(spec)

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from convlib.tracer import Refusal
+from convlib.tracer.compute import mlx_type
 from convlib.tracer.graph import Arrays, record
 from convlib.tracer.loaders import LOADERS, Loader
 from convlib.tracer.modules import check_fit, survey
@@ -55,10 +56,7 @@ def _patch_mlx() -> None:
 
 
 def _trace(loader: Loader, request: dict[str, Any]) -> dict[str, Any]:
-    sources = {
-        name: mx.zeros(shape, mx.bool_ if dtype == "bool" else getattr(mx, dtype))
-        for name, (shape, dtype) in request["tensors"].items()
-    }
+    sources = {name: mx.zeros(shape, mlx_type(dtype)) for name, (shape, dtype) in request["tensors"].items()}
     facts: dict[str, Any] = {"mlx": mx.__version__, "dtype": str(loader.stated_dtype(request["config"]))}
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)

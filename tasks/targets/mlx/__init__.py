@@ -51,6 +51,8 @@ class Mlx(Target):
         return {options.preset: options} if options.preset else variants_by_bits(options)
 
     def plan(self, model: Model, options: MlxOptions) -> Plan:
+        if not model.config:
+            raise ConvlibError(f"{model.origin.name} has no config.json, which MLX needs. Put it beside the weights.")
         loaded = load(
             repaired_config(model),
             mlx_layout(model).tensors,

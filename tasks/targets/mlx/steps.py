@@ -61,7 +61,7 @@ def _apply(step: Step, inputs: list[Tensor], sources: Mapping[str, Tensor]) -> T
         case ("view",):
             return reinterpret(inputs[0], dtype)
         case "whole", program, digest, elements:
-            return Whole(step.shape, dtype, tuple(inputs), b64decode(program), digest, elements)
+            return Whole(step.shape, dtype, tuple(inputs), program, digest, elements)
     raise AssertionError(step)
 
 

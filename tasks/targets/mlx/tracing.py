@@ -95,8 +95,6 @@ def trace(
 
 
 def _check(config: Config, tensors: Mapping[str, Tensor]) -> None:
-    if not config:
-        raise ConvlibError("The mlx target needs the model's config.json. Give the folder that holds it as the source.")
     if config.get("model_file"):
         raise ConvlibError("config.json names a model_file, and convlib runs no code from a source. Remove the key.")
     if unreadable := [name for name, tensor in tensors.items() if tensor.dtype.startswith(("F8", "F64"))]:
