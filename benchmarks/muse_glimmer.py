@@ -1,13 +1,6 @@
-"""Muse Glimmer, MetaEncoder's architecture, at any size: its config, its tensors' shapes, and a checkpoint of zeros.
+"""Muse Glimmer, MetaEncoder's architecture, at any size: its config and its tensors' shapes."""
 
-`python -m benchmarks.muse_glimmer FOLDER` writes the full model as sparse files, which take no disk.
-"""
-
-import json
-import math
-import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 Shapes = dict[str, tuple[int, ...]]
@@ -31,34 +24,37 @@ VISION = {
     "pos_emb_height": 32,
     "pos_emb_width": 32,
 }
-SPARSE_SHARD_BYTES = 5 << 30
 
 
-def muse_glimmer(
+def config(
     text_layers: int = 52,
     vision_layers: int = 50,
     text: Mapping[str, int] | None = None,
     vision: Mapping[str, int] | None = None,
     projector: int = 4096,
-) -> tuple[dict[str, Any], Shapes]:
-    """The config, and each tensor's shape under Hugging Face's names. `text` and `vision` replace widths."""
+) -> dict[str, Any]:
+    """`text` and `vision` replace widths."""
     text = {**TEXT, **(text or {}), "num_hidden_layers": text_layers}
     vision = {**VISION, **(vision or {}), "num_hidden_layers": vision_layers}
-    merged = vision["hidden_size"] * vision["merge_size"] ** 2
-    config = {
+    return {
         "architectures": ["MuseGlimmerForConditionalGeneration"],
         "model_type": "muse_glimmer",
         "dtype": "bfloat16",
-        "out_hidden_size": merged,
+        "out_hidden_size": vision["hidden_size"] * vision["merge_size"] ** 2,
         "projector_hidden_size": projector,
         "text_config": {"model_type": "muse_glimmer_text", "tie_word_embeddings": False, **text},
         "vision_config": {"model_type": "muse_glimmer_vision", **vision},
     }
-    return config, {
+
+
+def shapes(config: Mapping[str, Any]) -> Shapes:
+    """Under Hugging Face's names."""
+    text, projector = config["text_config"], config["projector_hidden_size"]
+    return {
         **{f"model.language_model.{name}.weight": shape for name, shape in _text_shapes(text).items()},
         "lm_head.weight": (text["vocab_size"], text["hidden_size"]),
-        **{f"model.vision_tower.{name}": shape for name, shape in _vision_shapes(vision).items()},
-        "model.vision_adapter.fc1.weight": (projector, merged),
+        **{f"model.vision_tower.{name}": shape for name, shape in _vision_shapes(config["vision_config"]).items()},
+        "model.vision_adapter.fc1.weight": (projector, config["out_hidden_size"]),
         "model.vision_adapter.fc2.weight": (projector, projector),
         "model.vision_projection.weight": (text["hidden_size"], projector),
     }
@@ -97,30 +93,3 @@ def _vision_shapes(vision: Mapping[str, int]) -> Shapes:
         **{f"{name}.weight": shape for name, shape in biased.items()},
         **{f"{name}.bias": shape[:1] for name, shape in biased.items()},
     }
-
-
-def save_sparse(folder: Path, config: Mapping[str, Any], shapes: Shapes) -> Path:
-    """An indexed BF16 checkpoint whose weights are holes in its files."""
-    headers: list[dict[str, Any]] = []
-    sizes: list[int] = []
-    for name, shape in shapes.items():
-        size = 2 * math.prod(shape)
-        if not sizes or sizes[-1] + size > SPARSE_SHARD_BYTES:
-            headers.append({})
-            sizes.append(0)
-        headers[-1][name] = {"dtype": "BF16", "shape": shape, "data_offsets": [sizes[-1], sizes[-1] + size]}
-        sizes[-1] += size
-    folder.mkdir(parents=True, exist_ok=True)
-    weight_map = {}
-    for number, (header, size) in enumerate(zip(headers, sizes, strict=True), 1):
-        path, text = f"model-{number:05d}-of-{len(headers):05d}.safetensors", json.dumps(header).encode()
-        with (folder / path).open("wb") as file:
-            file.truncate(file.write(len(text).to_bytes(8, "little") + text) + size)
-        weight_map |= dict.fromkeys(header, path)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-if __name__ == "__main__":
-    save_sparse(Path(sys.argv[1]), *muse_glimmer())

@@ -1,6 +1,6 @@
 """A tiny Muse Glimmer with every side file that MetaEncoder has."""
 
-from benchmarks.muse_glimmer import muse_glimmer
+from benchmarks import muse_glimmer
 from tests.support.models import random_weights, save_checkpoint, save_tokenizer
 
 TEXT = {"vocab_size": 320, "hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 8, "head_dim": 32}
@@ -23,8 +23,8 @@ SIDE_FILES = {
 
 def make_muse_glimmer(folder, seed=0, shards=2):
     """Write the model, and return its weights."""
-    config, shapes = muse_glimmer(2, 2, TEXT, VISION, projector=192)
-    weights = random_weights(shapes, seed=seed)
+    config = muse_glimmer.config(2, 2, TEXT, VISION, projector=192)
+    weights = random_weights(muse_glimmer.shapes(config), seed=seed)
     save_checkpoint(folder, weights, config, shards)
     save_tokenizer(folder, TEXT["vocab_size"])
     for name, text in SIDE_FILES.items():

@@ -5,7 +5,8 @@ import math
 
 import pytest
 
-from benchmarks.muse_glimmer import muse_glimmer, save_sparse
+from benchmarks import muse_glimmer
+from benchmarks.checkpoints import write_checkpoint
 from benchmarks.sweep.compare import convert_upstream, differences, load_strictly
 from convlib.sources.folder import read_local
 from convlib.tasks import convert
@@ -61,9 +62,11 @@ def test_a_rule_reaches_a_renamed_module_and_the_vision_tower(source, tmp_path):
 
 @pytest.mark.parametrize(("bits", "weight_bytes"), [(4, 19_514_005_504), (8, 33_440_700_416)])
 def test_the_full_size_plan(source, tmp_path, bits, weight_bytes):
-    config, shapes = muse_glimmer()
+    config = muse_glimmer.config()
+    shapes = muse_glimmer.shapes(config)
+    write_checkpoint(tmp_path, config, shapes, shards=12, sparse=True)
     assert sum(map(math.prod, shapes.values())) == 29_776_626_688
-    plan = Mlx().plan(read_local(save_sparse(tmp_path, config, shapes)), MlxOptions(bits=(bits,)))
+    plan = Mlx().plan(read_local(tmp_path), MlxOptions(bits=(bits,)))
     expected = {"source_tensors": 1436, "quantized_modules": 418, "weight_bytes": weight_bytes}
     assert plan.provenance.items() >= expected.items()
     assert max(artifact.size for artifact in plan.artifacts) <= 2 << 30

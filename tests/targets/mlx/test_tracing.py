@@ -3,8 +3,8 @@
 import json
 import subprocess
 import sys
+import uuid
 
-import numpy as np
 import pytest
 
 from convlib import ConvlibError
@@ -18,8 +18,8 @@ from tests.support.models import BF16, llama_config, llama_shapes, make_llama, r
 @pytest.fixture
 def requests(monkeypatch):
     """What children were asked. Each test has traces of its own, but shares the compiled kernels."""
-    asked, run_child, installed = [], tracing._run_child, tracing._installed()
-    monkeypatch.setattr(tracing, "_installed", lambda token=np.random.default_rng().bytes(8): installed | {"": token})
+    asked, run_child, installed = [], tracing._run_child, tracing._installed() | {"test": uuid.uuid4().hex}
+    monkeypatch.setattr(tracing, "_installed", lambda: installed)
     monkeypatch.setattr(tracing, "_run_child", lambda *arguments: asked.append(arguments[0]) or run_child(*arguments))
     return asked
 
