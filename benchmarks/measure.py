@@ -56,7 +56,8 @@ class Bench:
         if steps and (key := repr((steps, case.state == "cold"))) not in self._peer_timings:
             self._peer_timings[key] = _median(afresh, lambda: time_commands(steps, self._scratch, {}))
         shutil.rmtree(self._scratch)
-        return Row(case.title, ours, alone, case.peer and case.peer.name, self._peer_timings[key] if steps else None)
+        peer = (case.peer.name, self._peer_timings[key]) if case.peer and steps else (None, None)
+        return Row(case.title, ours, alone, *peer)
 
     def _time_ours(self, case: Case, given: Mapping[str, Path]) -> Timing:
         # Only compiled kernels outlast a run, so each is a model's first conversion.

@@ -40,8 +40,10 @@ class Parser(ArgumentParser):
             self.add_argument(*names, action=BooleanOptionalAction, **shared)
         elif key.name in ("adapters", "rules"):
             self.add_argument(*names, action="append", **shared)
+        elif key.many:
+            self.add_argument(*names, action="extend", nargs="+", **shared)
         else:
-            self.add_argument(*names, **shared, **({"action": "extend", "nargs": "+"} if key.many else {}))
+            self.add_argument(*names, **shared)
 
 
 def convert(arguments: Sequence[str]) -> int:

@@ -164,5 +164,5 @@ def written_keys(options: Any, write_path: Callable[[Path], str]) -> dict[str, A
             return str(value)
         return int(value) if isinstance(value, Size) else msgspec.to_builtins(value)
 
-    values = {name: getattr(options, name) for name in declared(type(options))} if isinstance(options, Struct) else {}
-    return {name: plain(value) for name, value in values.items() if value != declared(type(options))[name].default}
+    fields = msgspec.structs.fields(options) if isinstance(options, Struct) else ()
+    return {field.name: plain(value) for field in fields if (value := getattr(options, field.name)) != field.default}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from threading import Condition, Event, Lock, Semaphore
 
@@ -31,9 +32,15 @@ class Job:
     model: Model
     output: Output
 
-    @property
+    @cached_property
     def notes(self) -> list[str]:
-        return list(dict.fromkeys([*self.model.notes, *self.output.notes]))
+        notes = [*self.model.notes, *self.output.notes]
+        # The sample reads weights, so it waits until the build has brought them here.
+        if self.model.adapters and all(file.cheap_to_reread for file in self.model.weight_files):
+            from convlib.sources.adapters.survival import survival_notes
+
+            notes += survival_notes(self.model, self.output.plan)
+        return list(dict.fromkeys(notes))
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from convlib.errors import ConvlibError
 from convlib.tensor.base import Box, Needs, Tensor, extent, visit
 from convlib.tensor.cast import Cast
 from convlib.tensor.dtypes import ITEM_SIZES
-from convlib.tensor.encoding import Part
+from convlib.tensor.encoding import Encoded, Part
 from convlib.tensor.tiling import boxes
 
 # Arrays in an arena start on cache lines.
@@ -65,9 +65,10 @@ def group_writes(writes: Sequence[Write], budget: int) -> list[Group]:
 
 
 def _origin(tensor: Tensor) -> Tensor:
+    """The values that a tensor only encodes or rounds."""
     if isinstance(tensor, Part):
-        return _origin(tensor.encoded.source)
-    return _origin(tensor.source) if isinstance(tensor, Cast) else tensor
+        return _origin(tensor.encoded)
+    return _origin(tensor.source) if isinstance(tensor, Encoded | Cast) else tensor
 
 
 def _fit(writes: Sequence[Write], by_rows: bool, budget: int) -> Group:

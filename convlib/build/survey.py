@@ -109,6 +109,7 @@ class Survey:
                 state.made[segment] = _refreshed(segment, made)
 
     def _find_copies(self, state: FileState, donors: Mapping[str, list[tuple[Path, Made]]]) -> None:
+        own = state.folder / state.artifact.path
         literals = {made.formula for _, made in donors.get("", ())}
         for segment in state.segments:
             if segment in state.made:
@@ -116,12 +117,13 @@ class Survey:
             if not segment.name:
                 state.causes[segment] = "" if segment.tensor.formula in literals else "its header or text changed"
                 continue
-            state.causes[segment] = f"{segment.name} is new"
-            for file, made in donors.get(segment.name, ()):
-                state.causes[segment] = self._change(segment, made)
-                if not state.causes[segment]:
-                    state.copies[segment] = file, _refreshed(segment, made)
+            # Several files may have a slot of one name. This file's old self gives the true cause.
+            for file, made in sorted(donors.get(segment.name, ()), key=lambda donor: donor[0] != own):
+                if not (cause := self._change(segment, made)):
+                    state.copies[segment], state.causes[segment] = (file, _refreshed(segment, made)), ""
                     break
+                state.causes.setdefault(segment, cause)
+            state.causes.setdefault(segment, f"{segment.name} is new")
 
     def _change(self, segment: Segment, made: Made) -> str:
         """What makes the segment differ from what was made, or nothing."""
