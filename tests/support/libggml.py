@@ -1,4 +1,4 @@
-"""llama.cpp's own encoders, called in libggml-base."""
+"""llama.cpp's own encoders, called in libggml-base, and weights for the one type that is only moved."""
 
 import ctypes
 from functools import cache
@@ -6,6 +6,9 @@ from functools import cache
 import gguf
 import numpy as np
 
+from convlib.tensor.encoding import decode
+from convlib.tensor.mlx_encoding import MlxEncoding
+from convlib.tensor.stored import constant
 from tests.support.oracles import need_llama
 
 
@@ -29,3 +32,16 @@ def ggml_encode(values, type, importance=None):
     written = _quantize_chunk()(number, *pointers, 0, *values.shape, None if weights is None else weights.ctypes.data)
     assert written == blocks.nbytes
     return blocks
+
+
+def random_mxfp4(shape, scales=range(110, 130)):
+    """Weights as an MXFP4 source gives them, and their values by MLX."""
+    import mlx.core as mx
+
+    random, (*rows, columns) = np.random.default_rng(0), shape
+    codes = random.integers(0, 1 << 32, (*rows, columns // 8), np.uint32)
+    exponents = np.resize(np.array(scales, np.uint8), (*rows, columns // 32))
+    values = mx.dequantize(mx.array(codes), mx.array(exponents), mode="mxfp4").astype(mx.float32)
+    return decode([constant(codes), constant(exponents)], MlxEncoding("mxfp4", 4, 32), columns, "BF16"), np.array(
+        values
+    )

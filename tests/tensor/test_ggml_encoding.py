@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 
 from convlib.errors import BadValues, ConvlibError
 from convlib.tensor.dtypes import FLOATS, numpy_dtype
-from convlib.tensor.encoding import encode
+from convlib.tensor.encoding import decode, encode
 from convlib.tensor.ggml_encoding import BLOCKS, GgmlEncoding
+from convlib.tensor.layout import slice_axis
 from convlib.tensor.stored import constant
 from convlib.tensor.tiling import boxes
-from tests.support.libggml import ggml_encode
+from tests.support.libggml import ggml_encode, random_mxfp4
 
 TYPES = [type for type in BLOCKS if type != "MXFP4"]
 
@@ -128,13 +129,35 @@ def test_a_value_is_refused_or_survives_whatever_its_size(type, guided):
             assert abs(value) > 65504
             refused += 1
         else:
-            assert gguf.dequantize(blocks, gguf.GGMLQuantizationType[type])[0, 100] == pytest.approx(value, rel=0.1)
+            assert decode([constant(blocks)], GgmlEncoding(type), 256, "F32").numpy()[0, 100] == pytest.approx(
+                value, rel=0.1
+            )
     assert refused > 190
 
 
 def test_rows_that_do_not_divide_are_refused_when_planning():
     with pytest.raises(ConvlibError, match="Rows of 576 weights do not divide into Q4_K blocks of 256"):
         encoded(np.zeros((2, 576), np.float32), "Q4_K")
+
+
+@given(limit=st.integers(5, 600))
+def test_mxfp4_codes_move_without_changing_a_value(limit):
+    weights, values = random_mxfp4((3, 10, 96))
+    # As gpt-oss keeps its up projection: in every second row.
+    (blocks,) = encode(slice_axis(weights, 1, 1, step=2), GgmlEncoding("MXFP4"))
+    tiled = np.concatenate([blocks.numpy(box).ravel() for box in boxes(blocks.shape, limit)]).reshape(blocks.shape)
+    np.testing.assert_array_equal(gguf.dequantize(tiled, gguf.GGMLQuantizationType.MXFP4), values[:, 1::2])
+
+
+def test_an_mxfp4_scale_of_nan_is_refused():
+    weights, _ = random_mxfp4((2, 64), scales=[127, 255])
+    with pytest.raises(BadValues, match="MXFP4 scale that is NaN"):
+        encode(weights, GgmlEncoding("MXFP4"))[0].numpy()
+
+
+def test_floats_never_become_mxfp4():
+    with pytest.raises(BadValues, match="not MXFP4 in the source"):
+        encoded(np.ones((1, 32), np.float32), "MXFP4").numpy()
 
 
 def test_block_sizes_are_gguf_pys():

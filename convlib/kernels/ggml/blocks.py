@@ -2,49 +2,24 @@
 
 from typing import Any
 
-from convlib.kernels.floats import load_lanes, store_first
+from convlib.kernels.floats import load_lanes, store_first, to_half
 from convlib.kernels.jit import step
 from convlib.kernels.lanes import (
     LANES,
     after,
     everywhere,
-    from_bits,
     greater,
     integer_array,
     integers,
     magnitude,
     to_bits,
-    to_float,
     transpose,
-    where,
 )
 
 # The bits of 2^30. No F16 scale reaches that far, and a sum that overflowed could pass for a block of zeros.
 TOO_LARGE = 0x4E800000
+# The least value that rounds to infinity in F16.
 HALF_LIMIT = 65520.0
-# F32's exponent bias less F16's, and the lowest exponent of a normal F16, both in F32's exponent field.
-REBIAS = 112 << 23
-LOWEST_NORMAL = 113 << 23
-EXPONENT = 0xFF << 23
-
-
-@step
-def from_half(half: Any) -> Any:
-    """The value of the low 16 bits as F16. Infinity and NaN become infinity."""
-    unsigned = half & 0x7FFF
-    normal = where(unsigned < 0x7C00, (unsigned << 13) + REBIAS, EXPONENT)
-    subnormal = to_bits(to_float(unsigned) * 2.0**-24)
-    return from_bits(where(unsigned < 0x400, subnormal, normal) | (half & 0x8000) << 16)
-
-
-@step
-def to_half(value: Any) -> Any:
-    """The bits of the nearest F16, for a value within its range."""
-    exponent = greater(to_bits(value) & EXPONENT, LOWEST_NORMAL)
-    # Adding a number 2^13 times larger makes the hardware round away the 13 bits that F16 lacks.
-    ballast = exponent + (13 << 23)
-    mantissa = to_bits(magnitude(value) + from_bits(ballast)) - ballast
-    return ((exponent - LOWEST_NORMAL) >> 13) + mantissa | to_bits(value) >> 16 & 0x8000
 
 
 @step
@@ -80,9 +55,10 @@ def load_block(values: Any, row: int, column: int, size: int, x: Any) -> bool:
 @step
 def store_block(out: Any, size: int, blocks: Any, row: int, block: int) -> None:
     """Write the low bytes of `out` as one block of each row from `row` on. `blocks` holds them in pairs."""
-    pairs = integer_array(LANES)
-    for start in range(0, size // 2, LANES):
-        count = min(size // 2 - start, LANES)
+    pairs, count = integer_array(LANES), min(size // 2, LANES)
+    for run in range(0, size // 2, LANES):
+        # The last run overlaps the one before it, so that every store has the same, constant length.
+        start = min(run, size // 2 - count)
         for index in range(count):
             pairs[index] = out[2 * (start + index)] & 255 | out[2 * (start + index) + 1] << 8
         transpose(pairs)

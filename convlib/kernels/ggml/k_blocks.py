@@ -5,7 +5,8 @@ A kernel takes rows of floats, fills rows of blocks, and tells whether every val
 
 from typing import Any
 
-from convlib.kernels.ggml.blocks import from_half, load_block, put_fields, put_half, store_block, to_half
+from convlib.kernels.floats import from_half, to_half
+from convlib.kernels.ggml.blocks import load_block, put_fields, put_half, store_block
 from convlib.kernels.ggml.search import (
     NEGLIGIBLE,
     THOROUGH,
@@ -73,6 +74,7 @@ def _fit_important(x: Any, importance: Any, column: int, bits: int, codes: Any, 
         shifts[group] = negate(offset)
     scale, shift = fit_factors(scales, totals, factors), fit_factors(shifts, totals, after(factors, 8))
     if bits == 5:
+        # ggml clamps a factor that wrapped for Q5_K alone.
         for index in range(16):
             factors[index] = lesser(factors[index], 63)
     return scale, shift
@@ -90,7 +92,10 @@ def _put_factors(out: Any, factors: Any) -> None:
 
 
 def shifted_encoder(bits: int) -> Any:
-    """The kernel of Q4_K or Q5_K: 8 groups of 32, each with x = scale * a * code - shift * b."""
+    """The kernel of Q4_K or Q5_K: 8 groups of 32, each with x = scale * a * code - shift * b.
+
+    A block is the scale, the shift, each a and b, the fifth bits if there are any, then the nibbles.
+    """
     nibbles = 16 + 32 * (bits - 4)
     size, top = nibbles + 128, (1 << bits) - 1
 
@@ -123,21 +128,27 @@ def shifted_encoder(bits: int) -> Any:
 
 
 @step
+def _fit_q6_groups(x: Any, importance: Any, column: int, codes: Any, scales: Any) -> None:
+    weights = float_array(16)
+    for group in range(16):
+        values = after(x, 16 * group)
+        for index in range(16):
+            if importance is None:
+                weights[index] = values[index] * values[index]
+            else:
+                weights[index] = floats(importance[column + 16 * group + index])
+        scales[group] = fit_scale(values, weights, 16, 32, after(codes, 16 * group))
+
+
+@step
 def encode_q6_k(values: Any, importance: Any, blocks: Any) -> bool:
-    """16 groups of 16, each with x = scale * a * (code - 32)."""
-    x, weights, scales = float_array(256), float_array(16), float_array(16)
-    codes, out = integer_array(256), integer_array(210)
+    """16 groups of 16, each with x = scale * a * (code - 32). A block is nibbles, top bits, each a, then the scale."""
+    x, scales, codes, out = float_array(256), float_array(16), integer_array(256), integer_array(210)
     for row in range(0, len(values), LANES):
         for block in range(values.shape[1] // 256):
             if not load_block(values, row, 256 * block, 256, x):
                 return False
-            for at in range(0, 256, 16):
-                for index in range(16):
-                    value = x[at + index]
-                    weights[index] = (
-                        value * value if importance is None else floats(importance[256 * block + at + index])
-                    )
-                scales[at // 16] = fit_scale(after(x, at), weights, 16, 32, after(codes, at))
+            _fit_q6_groups(x, importance, 256 * block, codes, scales)
             peak = peak_of(scales, 16)
             empty = magnitude(peak) < NEGLIGIBLE
             gain = -128 / peak

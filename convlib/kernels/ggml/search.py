@@ -13,6 +13,7 @@ from convlib.kernels.lanes import (
     greater,
     lesser,
     magnitude,
+    round_even,
     square_root,
     to_bits,
     to_float,
@@ -20,9 +21,11 @@ from convlib.kernels.lanes import (
     where,
 )
 
+# A group whose values are all smaller is stored as zeros.
 NEGLIGIBLE = 1e-15
-UNBOUNDED = 1 << 22
-ROUNDER = 3 << 22
+# Adding 1.5 * 2^23 leaves no bits for a fraction. That rounds whatever lies within 2^22 of zero.
+ROUNDER, UNBOUNDED = 3 << 22, 1 << 22
+MANTISSA, TWO_TO_23 = 0x007FFFFF, 0x4B000000
 # The trials of `fit_line` under an importance matrix.
 THOROUGH = (-0.9, 0.05, 37)
 
@@ -33,7 +36,7 @@ def nearest(value: Any, lowest: int, highest: int) -> Any:
 
     Like ggml, this reads the mantissa of a sum. So NaN gives 0, and values past 2^22 wrap as they do there.
     """
-    shifted = from_bits(to_bits(value + ROUNDER) & 0x7FFFFF | 0x4B000000)
+    shifted = from_bits(to_bits(value + ROUNDER) & MANTISSA | TWO_TO_23)
     return lesser(greater(shifted, ROUNDER + lowest), ROUNDER + highest) - ROUNDER
 
 
@@ -70,11 +73,12 @@ def weigh(x: Any, importance: Any, column: int, variance: Any, weights: Any) -> 
 
 
 @step
-def _moments(x: Any, weights: Any, size: int, gain: Any, lowest: int, highest: int) -> tuple[Any, Any]:
+def _moments(x: Any, weights: Any, size: int, gain: Any, zero: int) -> tuple[Any, Any]:
     """With codes l = gain * x: the weighted sums of x * l and of l * l."""
     sum_xl, sum_ll = floats(0), floats(0)
     for index in range(size):
-        code = nearest(gain * x[index], lowest, highest)
+        # The gain comes from the peak, so no product is large, and plain rounding agrees with `nearest`.
+        code = lesser(greater(round_even(gain * x[index]), -zero), zero - 1)
         sum_xl += weights[index] * x[index] * code
         sum_ll += weights[index] * code * code
     return sum_xl, sum_ll
@@ -85,14 +89,14 @@ def fit_scale(x: Any, weights: Any, size: int, zero: int, codes: Any) -> Any:
     """Fit x = scale * (code - zero), with codes below twice `zero`. Fills the codes and returns the scale."""
     peak = peak_of(x, size)
     best_gain = -zero / peak
-    sum_xl, sum_ll = _moments(x, weights, size, best_gain, -zero, zero - 1)
+    sum_xl, sum_ll = _moments(x, weights, size, best_gain, zero)
     scale = where(sum_ll != 0, sum_xl / sum_ll, 0)
     best = scale * sum_xl
     for trial in range(-9, 10):
         if trial == 0:
             continue
         gain = (-zero - 0.1 * floats(trial)) / peak
-        sum_xl, sum_ll = _moments(x, weights, size, gain, -zero, zero - 1)
+        sum_xl, sum_ll = _moments(x, weights, size, gain, zero)
         better = (sum_ll > 0) & (sum_xl * sum_xl > best * sum_ll)
         best_gain = where(better, gain, best_gain)
         scale = where(better, sum_xl / sum_ll, scale)
@@ -149,11 +153,9 @@ def fit_line(x: Any, weights: Any, top: int, trials: tuple[float, float, int], c
         error = _line_error(x, weights, levels, slope, intercept)
         better = (determinant > 0) & (error < least)
         best_gain, best_origin = where(better, gain, best_gain), where(better, offset, best_origin)
-        least, scale, offset = (
-            where(better, error, least),
-            where(better, slope, scale),
-            where(better, intercept, offset),
-        )
+        least = where(better, error, least)
+        # The next trial starts from this offset, so trials cannot run side by side.
+        scale, offset = where(better, slope, scale), where(better, intercept, offset)
 
     for index in range(32):
         codes[index] = truncate(nearest(best_gain * (x[index] - best_origin), 0, top))
@@ -191,10 +193,12 @@ def fit_factors(x: Any, weights: Any, codes: Any) -> Any:
             error += weights[index] * miss * miss
         best_gain, least = where(error < least, gain, best_gain), lesser(error, least)
 
-    levels = float_array(8)
+    levels, sum_xl, sum_ll = float_array(8), floats(0), floats(0)
     for index in range(8):
-        levels[index] = _as_byte(nearest(best_gain * x[index], -UNBOUNDED, 63))
-    sum_xl, sum_ll = _moments(x, weights, 8, best_gain, -UNBOUNDED, 63)
+        level = nearest(best_gain * x[index], -UNBOUNDED, 63)
+        levels[index] = _as_byte(level)
+        sum_xl += weights[index] * x[index] * level
+        sum_ll += weights[index] * level * level
     # Round each value again, against the fit of the other seven. Lanes that have settled stay as they are.
     for _ in range(5):
         for index in range(8):
@@ -202,9 +206,8 @@ def fit_factors(x: Any, weights: Any, codes: Any) -> Any:
             rest_xl, rest_ll = sum_xl - weight * value * old, sum_ll - weight * old * old
             new = nearest(value * rest_ll / rest_xl, -UNBOUNDED, 63)
             new_xl, new_ll = rest_xl + weight * value * new, rest_ll + weight * new * new
-            better = (
-                (rest_xl > 0) & (rest_ll > 0) & (new != old) & (new_xl * new_xl * sum_ll > sum_xl * sum_xl * new_ll)
-            )
+            closer = new_xl * new_xl * sum_ll > sum_xl * sum_xl * new_ll
+            better = (rest_xl > 0) & (rest_ll > 0) & (new != old) & closer
             levels[index] = where(better, _as_byte(new), old)
             sum_xl, sum_ll = where(better, new_xl, sum_xl), where(better, new_ll, sum_ll)
 

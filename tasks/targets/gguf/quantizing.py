@@ -162,21 +162,18 @@ def _fallback_notes(matrices: Mapping[str, Tensor], wanted: Mapping[str, str], t
 
 def _by_role(names: Sequence[str]) -> str:
     """Every name, in few words: `token_embd, attn_v (layers 0-2, 5)`."""
-    runs: dict[str, list[list[int]]] = {}
+    layers: dict[str, list[int]] = {}
     for name in names:
         *block, role = name.removesuffix(".weight").split(".")
-        runs.setdefault(role, []).extend([int(layer), int(layer)] for layer in block[1:])
-    phrases = []
-    for role, layers in runs.items():
-        joined: list[list[int]] = []
-        for run in sorted(layers):
-            if joined and joined[-1][1] + 1 == run[0]:
-                joined[-1][1] = run[1]
-            else:
-                joined.append(run)
-        spans = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in joined)
-        phrases.append(f"{role} ({'layers' if len(layers) > 1 else 'layer'} {spans})" if layers else role)
-    return ", ".join(phrases)
+        layers.setdefault(role, []).extend(map(int, block[1:]))
+    return ", ".join(f"{role} ({_spans(set(numbers))})" if numbers else role for role, numbers in layers.items())
+
+
+def _spans(layers: set[int]) -> str:
+    firsts = sorted(layer for layer in layers if layer - 1 not in layers)
+    lasts = sorted(layer for layer in layers if layer + 1 not in layers)
+    spans = (f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True))
+    return ("layers " if len(layers) > 1 else "layer ") + ", ".join(spans)
 
 
 def _matching_imatrix(path: Path, matrices: Mapping[str, Tensor]) -> Imatrix:

@@ -13,6 +13,7 @@ from convlib.tasks.targets.gguf.presets import ALIASES, PRESETS
 from convlib.tasks.targets.gguf.quantizing import Quantizing, Traits, quantize, variants
 from convlib.tensor.stored import constant
 from tests.support.imatrices import finish, random_sums, save_imatrix, save_legacy_imatrix
+from tests.support.libggml import ggml_encode, random_mxfp4
 from tests.support.models import BF16, random_weights
 from tests.support.oracles import need_llama
 
@@ -211,6 +212,21 @@ def test_an_imatrix_with_nothing_to_quantize_is_refused():
 def test_mxfp4_moe_needs_mxfp4_experts(traits, message):
     with pytest.raises(ConvlibError, match=message):
         ours(make_weights(traits), traits, quant=("MXFP4_MOE",))
+
+
+@pytest.mark.parametrize(
+    ("preset", "attention", "file_type"), [("MXFP4_MOE", "Q8_0", 38), ("BF16", "BF16", 38), ("Q4_K_M", "Q4_K", 15)]
+)
+def test_mxfp4_experts_stay_so_unless_a_rule_says_otherwise(preset, attention, file_type):
+    experts, values = random_mxfp4((4, 2, 256))
+    weights = dict.fromkeys(["blk.0.ffn_up_exps.weight", "blk.0.ffn_down_exps.weight"], experts)
+    weights["blk.0.attn_q.weight"] = random_mxfp4((2, 256))[0]
+    options = Quantizing(quant=(preset,), rules=(Rule.parse("ffn_down_exps=Q8_0"),))
+    result = quantize(weights, options, Traits("gpt-oss", 1, 8, 2, experts=4), {})
+    assert list(types_of(result).values()) == ["MXFP4", "Q8_0", attention]
+    assert result.metadata["general.file_type"].decode() == file_type
+    blocks = result.tensors["blk.0.ffn_down_exps.weight"].data.numpy()
+    assert blocks.tobytes() == ggml_encode(values.reshape(8, 256), "Q8_0").tobytes()
 
 
 def test_each_preset_is_one_variant():
