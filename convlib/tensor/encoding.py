@@ -89,7 +89,13 @@ class Encoded(Tensor):
 class Moved(Tensor):
     """Takes the place of Encoded when the source already holds the arrays."""
 
+    source: Tensor
+    """The weight that the arrays stand for. It is never evaluated."""
     parts: tuple[Tensor, ...]
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return self.parts
 
     @property
     def tile_elements(self) -> int:  # type: ignore[override]
@@ -134,7 +140,7 @@ def encode(tensor: Tensor, encoding: Encoding, importance: Tensor | None = None)
     if parts := _adopted(tensor, encoding):
         # Scales that are stored in the weight's own type follow a cast of it.
         typed = tuple(cast(part, dtype) for part, (_, dtype) in zip(parts, layout, strict=True))
-        encoded = Moved(tensor.shape, tensor.dtype, typed)
+        encoded = Moved(tensor.shape, tensor.dtype, tensor, typed)
     else:
         encoded = Encoded(tensor.shape, tensor.dtype, tensor, encoding, encoding.version, importance)
     rows = tensor.shape[:-1]
