@@ -4,12 +4,13 @@ A model planned before the folder is complete is a guess, good only for starting
 planned again from the complete folder, so a wrong guess or a late tokenizer costs time and nothing else.
 """
 
+import json
 import logging
 import math
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,7 +82,7 @@ def arrivals(path: Path) -> Iterator[Model]:
 def _look(path: Path) -> tuple[dict[str, LocalFile], dict[str, Header], str]:
     """The files, the headers of the shards that are whole, and what is still to come."""
     try:
-        if half_written := [file.name for file in path.glob("*.safetensors.index.json") if not _is_json(file)]:
+        if half_written := [file.name for file in path.glob("*.safetensors.index.json") if _is_cut_short(file)]:
             return {}, {}, half_written[0]
         listing = list_local(path) if path.exists() else {}
         if not any(name.endswith((".safetensors", ".safetensors.index.json")) for name in listing):
@@ -93,18 +94,29 @@ def _look(path: Path) -> tuple[dict[str, LocalFile], dict[str, Header], str]:
                 shards[name] = header
             else:
                 lacking.append(name + header)
-        if path.is_dir() and not any(_is_json(path / name) for name in ("config.json", "adapter_config.json")):
+        if path.is_dir() and not listing.keys() & {"config.json", "adapter_config.json"}:
             lacking.insert(0, "config.json")
+        lacking += [f"{name} (half written)" for name, file in listing.items() if _is_cut_short(file.path)]
         return listing, shards, some(lacking or _downloads_under_way(path), 3)
     except FileNotFoundError:
         return {}, {}, "files that are being renamed"
 
 
-def _is_json(path: Path) -> bool:
-    with suppress(ConvlibError, FileNotFoundError):
-        LocalFile.open(path).read_json()
-        return True
-    return False
+def _is_cut_short(path: Path) -> bool:
+    """Whether a JSON file does not parse yet."""
+
+    def parse(file: LocalFile) -> bytes:
+        with suppress(ConvlibError, ValueError, RecursionError):
+            json.loads(file.read())
+            return b""
+        return b"no"
+
+    return path.suffix == ".json" and _once("json", LocalFile.open(path), parse)
+
+
+def _once(kind: str, file: LocalFile, finding: Callable[[LocalFile], bytes]) -> bool:
+    """Whether something is found in the file. One that has settled is not searched at every look."""
+    return bool(remembered(kind, file.identity, lambda: finding(file)) if file.identity else finding(file))
 
 
 def _downloads_under_way(path: Path) -> list[str]:
@@ -121,7 +133,7 @@ def _whole_header(file: LocalFile) -> Header | str:
         header = read_header(file)
         if file.path.with_name(f"{file.path.name}.aria2").exists():
             return " (aria2 is writing it)"
-        if remembered("gaps", file.identity, lambda: _gaps(file)) if file.identity else _gaps(file):
+        if _once("gaps", file, _gaps):
             return " (it has a run of zeros, as a preallocated file does; if it is complete, leave out `wait`)"
     except ConvlibError:
         return " (half written)"

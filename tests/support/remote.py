@@ -1,14 +1,12 @@
 """Builds in other processes: convlib's own command line, and a real Dask cluster on loopback."""
 
-import hashlib
 import json
 import os
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
 
-CONVLIB = [sys.executable, "-c", "from convlib.tasks.cli import main; main()"]
+from tests.support.builds import command
 
 
 def until(condition, seconds=120):
@@ -20,21 +18,17 @@ def until(condition, seconds=120):
     return value
 
 
-def digests(folder):
-    """Each published file's SHA-256."""
-    files = [path for path in folder.iterdir() if path.is_file()]
-    assert files
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
-
-
 def finished_pieces(output):
     """The receipts of staged pieces."""
     return list(output.glob(".convlib/staged/*.json"))
 
 
 @contextmanager
-def running(command, **options):
-    process = subprocess.Popen([str(word) for word in command], **options)
+def converting(*arguments):
+    """`convlib convert` in the background. It is killed at the exit."""
+    process = subprocess.Popen(
+        command("convlib", "convert", *arguments), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
     try:
         yield process
     finally:
@@ -68,7 +62,10 @@ class Cluster:
 
     def _start(self, *arguments, **environment):
         local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-        command = [sys.executable, "-m", "dask", *map(str, arguments), *local]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self.processes.append(subprocess.Popen(command, cwd=self.folder, env=os.environ | environment, **quiet))
+        self.processes.append(
+            subprocess.Popen(
+                command("dask", *arguments, *local), cwd=self.folder, env=os.environ | environment, **quiet
+            )
+        )
         return self.processes[-1]

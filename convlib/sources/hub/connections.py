@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from functools import cache
 from queue import SimpleQueue
-from threading import Event, Thread
+from threading import Event, Lock, Thread
 from typing import Any, TypeVar
 
 from convlib.build.executor import Cancelled
@@ -14,10 +13,20 @@ BLOCK = 4 << 20
 """The most that one request asks for."""
 T = TypeVar("T")
 
+_jobs: SimpleQueue[Any] = SimpleQueue()
+_threads: list[Thread] = []
+_lock = Lock()
+
 
 def submit(job: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
-    _queue().put((future, job))
+    _jobs.put((future, job))
+    with _lock:
+        # A forked child inherits the list, and none of the threads.
+        _threads[:] = filter(Thread.is_alive, _threads)
+        if len(_threads) < CONNECTIONS:
+            _threads.append(Thread(target=_serve, name="convlib fetch", daemon=True))
+            _threads[-1].start()
     return future
 
 
@@ -37,14 +46,6 @@ def result(future: Future[T], cancelled: Event) -> T:
     raise Cancelled
 
 
-@cache
-def _queue() -> SimpleQueue[Any]:
-    queue: SimpleQueue[Any] = SimpleQueue()
-
-    def serve() -> None:
-        while True:
-            settle(*queue.get())
-
-    for _ in range(CONNECTIONS):
-        Thread(target=serve, name="convlib fetch", daemon=True).start()
-    return queue
+def _serve() -> None:
+    while True:
+        settle(*_jobs.get())

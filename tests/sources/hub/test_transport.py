@@ -1,0 +1,62 @@
+"""Faults on the wire. A short or wrong reply never becomes weights."""
+
+import pytest
+
+from convlib.errors import ConvlibError
+from convlib.sources.location import Location, open_model
+from tests.support.hub import BAD_REPLIES
+
+NAME = "model.embed_tokens.weight"
+WRONG = [fault for fault in BAD_REPLIES if fault != "garbled"]
+
+
+@pytest.fixture
+def tensor(hub):
+    tensor = open_model(Location(repository=hub.name), stream=True).tensors[NAME]
+    hub.sent.clear()
+    return tensor
+
+
+@pytest.mark.parametrize("fault", [*WRONG, 403, 429, 500, 503])
+def test_a_fault_is_retried(hub, tensor, fault):
+    hub.faults = [fault] * 2
+    assert tensor.numpy().tobytes() == hub.weights[NAME].tobytes()
+    assert not hub.faults
+
+
+def test_dropped_connections_resume_where_they_broke(hub, tensor):
+    hub.faults = ["dropped"] * 10
+    assert tensor.numpy().tobytes() == hub.weights[NAME].tobytes()
+    assert hub.bytes_sent == tensor.nbytes
+
+
+@pytest.mark.parametrize("fault", [*WRONG, 503])
+def test_a_lasting_fault_is_an_error(hub, tensor, fault):
+    hub.faults = [fault] * 100
+    with pytest.raises(ConvlibError, match=r"model-00001-of-00004.safetensors of acme/tiny could not be fetched"):
+        tensor.numpy()
+
+
+def test_a_signed_url_is_reused_until_it_expires(hub, tensor):
+    hub.requests.clear()
+    tensor.numpy()
+    hub.signature += 1
+    assert tensor.numpy().tobytes() == hub.weights[NAME].tobytes()
+    assert [request.on_storage for request in hub.requests] == [True, True, False, True]
+
+
+def test_a_build_through_every_fault_equals_the_local_one(hub, stream, tensor):
+    hub.faults = [each for fault in [*WRONG, "dropped", 429, 502] * 2 for each in (fault, None, None)]
+    hub.build(stream=stream)
+    assert not hub.faults
+    assert hub.matches()
+
+
+def test_a_failed_build_publishes_nothing_and_the_next_one_succeeds(hub, stream, tensor):
+    hub.faults = [None] * 20 + ["shifted"] * 10_000
+    with pytest.raises(ConvlibError, match="could not be fetched"):
+        hub.build(stream=stream)
+    assert not list(hub.output.glob("*.safetensors"))
+    hub.faults = []
+    hub.build(stream=stream)
+    assert hub.matches()

@@ -1,0 +1,172 @@
+"""A folder that another program is filling."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from convlib.errors import ConvlibError
+from convlib.sources import waiting
+from convlib.sources.location import Location, open_model
+from convlib.tasks import convert
+from tests.support.builds import computed, contents
+from tests.support.models import llama_config, make_llama, save_checkpoint
+
+KEYS = {"target": "safetensors", "dtype": "float32", "shard_size": "450K"}
+SHARDS = [f"model-0000{number}-of-00004.safetensors" for number in (1, 2, 3, 4)]
+INDEX = "model.safetensors.index.json"
+
+
+class Download:
+    """Files move from `whole` to `folder`. Each step is taken when convlib has looked, and found nothing to do."""
+
+    def __init__(self, root, monkeypatch):
+        self.whole, self.folder, self.root = root / "whole" / "llama", root / "llama", root
+        self.weights = make_llama(self.whole, shards=4, num_hidden_layers=4)
+        self.steps, self.now = [], 0.0
+        monkeypatch.setattr(waiting, "time", self)
+
+    def sleep(self, seconds):
+        self.now += seconds
+        assert self.now < 100, "it waits for ever"
+        if self.steps:
+            self.steps.pop(0)()
+
+    def monotonic(self):
+        return self.now
+
+    def time(self):
+        return (self.whole / "config.json").stat().st_ctime + self.now
+
+    def bring(self, *names, without=()):
+        self.folder.mkdir(exist_ok=True)
+        for name in names or set(os.listdir(self.whole)) - set(without):
+            shutil.copyfile(self.whole / name, self.folder / name)
+
+    def idle(self, seconds):
+        return [lambda: None] * int(seconds / waiting.POLL)
+
+    def assert_converts(self):
+        result = convert(self.folder, **KEYS, wait=True, output=self.root / "output")[0]
+        assert not self.steps
+        assert contents(result.output) == contents(convert(self.whole, **KEYS, output=self.root / "local")[0].output)
+
+
+@pytest.fixture
+def download(tmp_path, monkeypatch):
+    return Download(tmp_path, monkeypatch)
+
+
+def test_a_folder_that_does_not_exist_yet(download, caplog):
+    names = [*SHARDS[::-1], INDEX, "config.json", "tokenizer.json", "tokenizer_config.json"]
+    download.steps = [lambda name=name: download.bring(name) for name in names]
+    download.assert_converts()
+    for lacking in ("a .safetensors file", f"config.json, {SHARDS[0]}", "a tokenizer"):
+        assert f"for {lacking}" in caplog.text
+
+
+@pytest.mark.parametrize("late", [SHARDS[0], SHARDS[2], SHARDS[3]])
+def test_shards_that_are_there_are_converted_meanwhile_and_only_once(download, late):
+    download.bring(without=[late, "tokenizer.json"])
+    with computed() as names:
+        early = []
+        download.steps = [lambda: early.extend(names), lambda: download.bring(late, "tokenizer.json")]
+        convert(download.folder, **KEYS, wait=True, output=download.root / "output")
+    assert len(set(early) & download.weights.keys()) > len(download.weights) / 3
+    assert sorted(name for name in names if name in download.weights) == sorted(download.weights)
+    download.assert_converts()
+
+
+def test_the_guess_is_the_real_model_and_cannot_be_read(download):
+    download.bring(without=[SHARDS[0], SHARDS[3]])
+    guess, real = next(waiting.arrivals(download.folder)), open_model(Location(download.whole))
+    assert {n: (t.shape, t.dtype) for n, t in guess.tensors.items()} == {
+        n: (t.shape, t.dtype) for n, t in real.tensors.items()
+    }
+    with pytest.raises(ConvlibError, match="has not arrived"):
+        guess.tensors["lm_head.weight"].numpy()
+
+
+@pytest.mark.parametrize("odd", ["model.layers.3.mlp.down_proj.weight", "projector.weight"])
+def test_a_shape_that_is_guessed_wrongly_or_not_at_all_costs_only_time(download, odd):
+    weights = download.weights | {odd: download.weights["lm_head.weight"]}
+    save_checkpoint(download.whole, weights, llama_config(num_hidden_layers=4), shards=4)
+    download.bring(without=[SHARDS[3]])
+    download.steps = [lambda: download.bring(SHARDS[3])]
+    download.assert_converts()
+
+
+def half_written(path, data):
+    path.write_bytes(data[: len(data) // 2])
+
+
+def sparse(path, data):
+    path.write_bytes(data[:-10_000])
+    os.truncate(path, len(data))
+
+
+def zero_filled(path, data):
+    path.write_bytes(data[:50_000] + bytes(60_000) + data[110_000:])
+
+
+def all_zeros(path, data):
+    path.write_bytes(bytes(len(data)))
+
+
+def pointer(path, data):
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "begin"),
+    [
+        *((SHARDS[1], begin) for begin in (half_written, sparse, zero_filled, all_zeros, pointer)),
+        (INDEX, half_written),
+        ("config.json", half_written),
+        ("tokenizer.json", half_written),
+    ],
+)
+def test_a_stalled_file_is_waited_for(download, name, begin, caplog):
+    download.bring()
+    begin(download.folder / name, (download.whole / name).read_bytes())
+    download.steps = [*download.idle(20), lambda: download.bring(name)]
+    download.assert_converts()
+    assert f"for {name}" in caplog.text
+
+
+@pytest.mark.parametrize("marker", [f"{SHARDS[0]}.aria2", "LICENSE.part", ".cache/huggingface/download/a.incomplete"])
+def test_another_programs_marker_is_waited_for(download, marker):
+    download.bring()
+    (download.folder / marker).parent.mkdir(parents=True, exist_ok=True)
+    (download.folder / marker).touch()
+    download.steps = [*download.idle(20), (download.folder / marker).unlink]
+    download.assert_converts()
+
+
+def test_a_leftover_marker_holds_nothing_up(download):
+    download.bring()
+    (download.folder / "old.incomplete").touch()
+    os.utime(download.folder / "old.incomplete", (0, 0))
+    download.now = 10
+    download.assert_converts()
+    assert download.now == 10
+
+
+def test_a_tokenizer_that_comes_well_after_the_weights_is_not_lost(download):
+    download.bring(without=["tokenizer.json", "tokenizer_config.json"])
+    download.steps = [*download.idle(10), lambda: download.bring("tokenizer.json", "tokenizer_config.json")]
+    download.assert_converts()
+
+
+def test_one_file_is_waited_for(download):
+    download.bring("config.json")
+    download.steps = [*download.idle(5), lambda: download.bring(SHARDS[0])]
+    assert "model.embed_tokens.weight" in open_model(Location(download.folder / SHARDS[0]), wait=True).tensors
+
+
+def test_what_waiting_cannot_mend_is_refused_at_once(download):
+    download.bring(without=SHARDS)
+    (download.folder / INDEX).write_text(json.dumps({"weight_map": {"a": "../x.safetensors"}}))
+    with pytest.raises(ConvlibError, match="outside the model's folder"):
+        open_model(Location(download.folder), wait=True)
