@@ -63,7 +63,7 @@ def filled(shape: Shape, dtype: str, fill: Callable[[memoryview], None]) -> mx.a
     every page on one core, which takes longer than the read.
     """
     file = _OneTensorFile(shape, _READ_AS.get(dtype, dtype), fill if math.prod(shape) else lambda _: None)
-    (array,) = mx.load(file, format="safetensors").values()  # type: ignore[union-attr, arg-type]
+    (array,) = mx.load(file, format="safetensors").values()  # type: ignore[union-attr]
     if file.error:
         raise file.error
     if dtype == "F64":

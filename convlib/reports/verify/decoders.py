@@ -57,9 +57,11 @@ def _even_steps(bits: int, reach: int) -> tuple[float, float]:
 def _mlx_decode(encoding: MlxEncoding, dtype: str, parts: Sequence[np.ndarray]) -> np.ndarray:
     import mlx.core as mx
 
-    arrays = [mx.array(part.view(f"u{part.itemsize}")).view(getattr(mx, part.dtype.name)) for part in parts]
-    settings = {"group_size": encoding.group_size, "bits": encoding.bits, "mode": encoding.mode}
-    values = mx.dequantize(*arrays, **settings, dtype=getattr(mx, LONG_NAMES[dtype]))  # type: ignore[arg-type]
+    codes, scales, *biases = (mx.array(p.view(f"u{p.itemsize}")).view(getattr(mx, p.dtype.name)) for p in parts)
+    settings = (encoding.group_size, encoding.bits, encoding.mode)
+    values = mx.dequantize(
+        codes, scales, biases[0] if biases else None, *settings, dtype=getattr(mx, LONG_NAMES[dtype])
+    )
     return np.array(values.astype(mx.float32), copy=False)
 
 

@@ -13,7 +13,7 @@ from convlib.build.gate import MemoryGate
 from convlib.build.groups import Group, group_writes
 from convlib.files import LocalFile
 from convlib.reports.verify.decoders import Decoder, packed_decoder, plain_decoder
-from convlib.tensor.base import Tensor, Tile, raw_bytes
+from convlib.tensor.base import Box, Tensor, Tile, raw_bytes
 from convlib.tensor.cast import Cast
 from convlib.tensor.dtypes import FLOATS
 from convlib.tensor.encoding import Moved, Part
@@ -91,7 +91,7 @@ class Meter:
             if self.cancelled.is_set():
                 raise Cancelled
             box = needs[0][1]
-            read = [(tensor, box) for tensor, (_, box) in zip(stored, needs, strict=False)]
+            read: list[tuple[Tensor, Box]] = [(part, need[1]) for part, need in zip(stored, needs, strict=False)]
             read += [(exact, (*box[:-1], (0, exact.shape[-1])) if group.by_rows else box)] if file else []
             with self._gate.hold(min(group.weigh([*needs, *read]) + DECODER_BYTES, self._budget)) as arena:
                 tile = Tile(arena)
