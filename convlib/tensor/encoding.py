@@ -6,7 +6,7 @@ A weight that is already stored in the encoding asked for keeps its codes: it is
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -89,13 +89,10 @@ class Encoded(Tensor):
 class Moved(Tensor):
     """Takes the place of Encoded when the source already holds the arrays."""
 
-    source: Tensor
-    """The weight that the arrays stand for. It is never evaluated."""
     parts: tuple[Tensor, ...]
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return self.parts
+    # What the arrays stand for. As keyword-only fields, these are no part of the formula or the inputs.
+    source: Tensor = field(kw_only=True)
+    encoding: Encoding = field(kw_only=True)
 
     @property
     def tile_elements(self) -> int:  # type: ignore[override]
@@ -140,7 +137,7 @@ def encode(tensor: Tensor, encoding: Encoding, importance: Tensor | None = None)
     if parts := _adopted(tensor, encoding):
         # Scales that are stored in the weight's own type follow a cast of it.
         typed = tuple(cast(part, dtype) for part, (_, dtype) in zip(parts, layout, strict=True))
-        encoded = Moved(tensor.shape, tensor.dtype, tensor, typed)
+        encoded = Moved(tensor.shape, tensor.dtype, typed, source=tensor, encoding=encoding)
     else:
         encoded = Encoded(tensor.shape, tensor.dtype, tensor, encoding, encoding.version, importance)
     rows = tensor.shape[:-1]
