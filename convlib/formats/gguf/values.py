@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from convlib.errors import ConvlibError
@@ -11,6 +12,7 @@ KINDS = ("u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "string", "array
 STRUCT_CODES = {kind: code for kind, code in zip(KINDS, "BbHhIif?  Qqd", strict=True) if code != " "}
 LENGTH = struct.Struct("<Q")
 ARRAY_HEAD = struct.Struct("<IQ")
+STRINGS_AT_ONCE = 2_000
 
 
 class Value(NamedTuple):
@@ -75,14 +77,12 @@ def array(kind: str, numbers: Sequence[float]) -> Value:
 
 
 def strings(texts: Iterable[str]) -> Value:
-    """An array of strings. Given a generator, it holds only one of them at a time."""
-    data, length, pack = bytearray(ARRAY_HEAD.size), 0, LENGTH.pack
-    for encoded in map(str.encode, texts):
-        data += pack(len(encoded))
-        data += encoded
-        length += 1
-    ARRAY_HEAD.pack_into(data, 0, KINDS.index("string"), length)
-    return Value("array", bytes(data))
+    """An array of strings. Given a generator, it holds only a batch of them at a time."""
+    runs, length, encoded = [], 0, map(str.encode, texts)
+    while batch := list(islice(encoded, STRINGS_AT_ONCE)):
+        runs.append(b"".join(chain.from_iterable(zip(map(LENGTH.pack, map(len, batch)), batch, strict=True))))
+        length += len(batch)
+    return Value("array", b"".join((ARRAY_HEAD.pack(KINDS.index("string"), length), *runs)))
 
 
 def _packed(kind: str, numbers: Sequence[float]) -> bytes:

@@ -14,6 +14,7 @@ from convlib.tensor.base import Tensor
 
 ANY_ROPE = ("dynamic", "linear", "yarn")
 SILU = {"hidden_act": "silu"}
+GEMMA_PERIOD = 6
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,12 @@ def _phi3(sizes: Sizes) -> Settings:
 
 
 def _gemma3(sizes: Sizes) -> Settings:
-    config = sizes.config
-    keys = _alternating_window(sizes, usual=6).keys
-    keys["rope.freq_base_swa"] = f32(positive(config, "rope_local_base_freq"))
+    config, period = sizes.config, _period(sizes, GEMMA_PERIOD)
+    keys = {"rope.freq_base_swa": f32(positive(config, "rope_local_base_freq"))}
+    if period > 1:
+        keys["attention.sliding_window"] = u32(count(config, "sliding_window"))
+    if period not in (1, GEMMA_PERIOD):
+        keys["attention.sliding_window_pattern"] = u32(period)
     if config.get("final_logit_softcapping"):
         keys["final_logit_softcapping"] = f32(positive(config, "final_logit_softcapping"))
     return Settings(keys)
@@ -99,19 +103,17 @@ def _check_heads_fill_width(sizes: Sizes) -> None:
 
 def _period(sizes: Sizes, usual: int) -> int:
     """Every so many layers, the last one attends to everything and the others to a window."""
-    if sizes.config.get("layer_types") is None:
-        return count(sizes.config, "sliding_window_pattern", usual)
-    full = [kind == "full_attention" for kind in setting(sizes.config, "layer_types", list)]
-    period = full.index(True) + 1 if any(full) else max(usual, sizes.layers + 1)
-    if full != [number % period == 0 for number in range(1, sizes.layers + 1)]:
+    period, numbers = count(sizes.config, "sliding_window_pattern", usual), range(1, sizes.layers + 1)
+    stated = [kind == "full_attention" for kind in setting(sizes.config, "layer_types", list, [])]
+    full = stated or [number % period == 0 for number in numbers]
+    if not any(full):
+        raise ConvlibError(
+            "No layer of this model has full attention, and llama.cpp aborts on that. Choose another target."
+        )
+    period = full.index(True) + 1
+    if full != [number % period == 0 for number in numbers]:
         raise unsupported(f"The layer_types in config.json are not one repeating pattern over {sizes.layers} layers")
     return period
-
-
-def _alternating_window(sizes: Sizes, usual: int) -> Settings:
-    period = _period(sizes, usual)
-    keys = {"attention.sliding_window": u32(count(sizes.config, "sliding_window"))} if period > 1 else {}
-    return Settings(keys | ({"attention.sliding_window_pattern": u32(period)} if period not in (1, usual) else {}))
 
 
 LLAMA_ROPES = (*ANY_ROPE, "llama3", "longrope")
@@ -124,9 +126,18 @@ GEMMA3 = Architecture(
     layers.gemma3,
     _gemma3,
     defaults={
-        **{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8},
-        **{"num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256, "rms_norm_eps": 1e-6},
-        **{"max_position_embeddings": 131072, "sliding_window": 4096, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
     },
     fixed={
         "hidden_activation": "gelu_pytorch_tanh",
@@ -171,8 +182,13 @@ ARCHITECTURES = {
         layers.gpt_oss,
         _gpt_oss,
         defaults={
-            **{"num_key_value_heads": 8, "head_dim": 64, "num_experts_per_tok": 4, "rms_norm_eps": 1e-5},
-            **{"max_position_embeddings": 131072, "sliding_window": 128, "rope_theta": 150000.0},
+            "num_key_value_heads": 8,
+            "head_dim": 64,
+            "num_experts_per_tok": 4,
+            "rms_norm_eps": 1e-5,
+            "max_position_embeddings": 131072,
+            "sliding_window": 128,
+            "rope_theta": 150000.0,
             "rope_parameters": {"rope_type": "yarn", "factor": 32.0, ORIGINAL: 4096},
         },
         fixed={"swiglu_alpha": 1.702, "swiglu_limit": 7.0},

@@ -16,7 +16,7 @@ T = TypeVar("T")
 TokenId = Annotated[int, Meta(ge=0)]
 Step = dict[str, Any]
 
-MERGES_AT_ONCE = 20_000
+MERGES_AT_ONCE = 2_000
 BYTE_LEVEL_SPACE = "\u0120"
 
 

@@ -106,8 +106,9 @@ def _token_arrays(base: Tokens, added: Mapping[int, AddedToken], size: int) -> t
             f"The embedding has {size:,} rows, and none for the tokens {some(beyond)}. "
             "Use the tokenizer that came with the weights, or resize the embedding."
         )
-    texts = [by_id[id] if id in by_id else f"[PAD{id}]" for id in range(size)]
-    kinds = [base.kinds.get(id, Kind.NORMAL) if id in by_id else Kind.UNUSED for id in range(size)]
+    texts = [by_id.get(id) or f"[PAD{id}]" for id in range(size)]
+    normal = int(Kind.NORMAL)
+    kinds = [base.kinds.get(id, normal) if by_id.get(id) else Kind.UNUSED for id in range(size)]
     for id, token in added.items():
         if id < size:
             is_control = token.special or LOOKS_SPECIAL.fullmatch(token.content)

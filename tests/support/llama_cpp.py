@@ -1,0 +1,58 @@
+"""Running llama.cpp's programs, and summarising GGUF files."""
+
+import json
+import subprocess
+
+import numpy as np
+from xxhash import xxh3_128
+
+from convlib.files import LocalFile
+from convlib.formats.gguf import read_header
+from tests.support.oracles import need_llama
+
+EXACT = ("-t", "1", "-c", "512", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--no-escape")
+
+
+def run(program, *arguments, text=""):
+    done = subprocess.run([need_llama(program), *map(str, arguments)], input=text.encode(), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    return done.stdout.decode(errors="replace")
+
+
+def only_file(folder):
+    (path,) = folder.glob("*.gguf")
+    return path
+
+
+def tokenize(path, text):
+    return json.loads(run("llama-tokenize", "-m", path, "--ids", "--stdin", "--no-escape", "--log-disable", text=text))
+
+
+def last_logits(path, prompt, scratch):
+    """The prompt's ids, and the logits after the last one."""
+    run("llama-debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", scratch, *EXACT)
+    stem = f"{scratch}/llamacpp-{path.stem}"
+    return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
+
+
+def generate(path, prompt, count):
+    return run(
+        "llama-completion", "-m", path, "-p", prompt, "-n", count, "--temp", 0, "-no-cnv", "--no-display-prompt", *EXACT
+    )
+
+
+def read_gguf(path):
+    """Each key's Value, and each tensor's type, shape and digest.
+
+    gguf-py takes seconds for a real vocabulary. The reader used instead is checked against it in tests/formats.
+    """
+    header = read_header(LocalFile.open(path))
+    return header.metadata, {name: (it.type, it.shape, _digest(it.data)) for name, it in header.tensors.items()}
+
+
+def _digest(stored):
+    return stored.file.hash_range(xxh3_128(), stored.offset, stored.offset + stored.nbytes).hexdigest()
+
+
+def values(path):
+    return {key: value.decode() for key, value in read_header(LocalFile.open(path)).metadata.items()}
