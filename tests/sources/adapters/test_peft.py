@@ -1,6 +1,7 @@
 """Each feature of PEFT: transformers gives the same logits from our output as PEFT does from the unmerged model."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -95,7 +96,7 @@ def test_fan_in_fan_out(tmp_path, options):
     [
         ({}, True),
         ({"modules_to_save": ["lm_head"]}, False),
-        ({"modules_to_save": ["tokens"]}, False),
+        ({"modules_to_save": ["embed_tokens"]}, False),
         ({"modules_to_save": ["embed_tokens", "lm_head"]}, False),
         ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
         ({"target_modules": ["embed_tokens"]}, False),
@@ -188,9 +189,17 @@ def test_smollm2(tmp_path):
     model = load_pretrained(source)
     before = logits(model)
     options = {"target_modules": LINEAR, "use_rslora": True, "modules_to_save": ["lm_head"], "size": 0.01}
-    expected = logits(pretend_to_train(model, tmp_path / "adapter", **options))
-    del model
+    adapted = pretend_to_train(model, tmp_path / "adapter", **options)
+    expected = logits(adapted)
+    with warnings.catch_warnings(action="ignore"):
+        model = adapted.merge_and_unload()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    rounded, weights = logits(model), {name: value.bfloat16() for name, value in model.state_dict().items()}
+    del model, adapted
     convert(source, "safetensors", output=tmp_path / "out", adapters=[tmp_path / "adapter"])
-    error = np.linalg.norm(logits(load_pretrained(tmp_path / "out")) - expected)
-    # The merged weights are rounded to BF16, and PEFT's branch is not.
-    assert error < 0.05 * np.linalg.norm(before - expected)
+    ours = load_pretrained(tmp_path / "out")
+    assert sum(int((value != weights[name]).sum()) for name, value in ours.state_dict().items()) < 1000
+    # Rounding the merged weights to BF16 moves the logits, by as much for PEFT's own merge as for ours.
+    error, pefts_error, change = (np.linalg.norm(found - expected) for found in (logits(ours), rounded, before))
+    assert error < 1.01 * pefts_error and error < 0.1 * change
