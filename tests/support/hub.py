@@ -6,6 +6,7 @@ As on the real one, the API is paged, and weights are redirected to signed URLs 
 import hashlib
 import json
 import re
+import select
 import threading
 import time
 from contextlib import suppress
@@ -181,7 +182,9 @@ class _Handler(BaseHTTPRequestHandler):
         with path.open("rb") as file:
             for at in range(start, stop, CHUNK):
                 while weights and hub.hold(name, at) and not hub._closed:
-                    time.sleep(0.01)
+                    # A client that waits says nothing, so this is its hanging up.
+                    if select.select([self.connection], [], [], 0.01)[0]:
+                        raise ConnectionError
                 count = min(CHUNK, stop - at)
                 hub.pace(count)
                 hub.sent += [(name, at, at + count)] * weights

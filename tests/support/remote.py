@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tests.support.builds import command
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=60):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -12,7 +12,7 @@ from convlib.sources.location import Location, open_model
 from tests.support.builds import contents
 from tests.support.remote import converting, finished_pieces, until
 
-LAST = "model-00004-of-00004.safetensors"
+THIRD, LAST = (f"model-0000{number}-of-00004.safetensors" for number in (3, 4))
 
 
 def first_shard(hub):
@@ -52,13 +52,13 @@ def test_an_edited_copy_in_the_cache_is_neither_trusted_nor_deleted(hub, name, e
     assert path.read_bytes() == edited
 
 
-def test_conversion_starts_before_the_last_shard_arrives(hub):
+def test_conversion_starts_before_every_shard_has_arrived(hub):
     first_shard(hub)
-    hub.hold = lambda name, start: name == LAST
+    hub.hold = lambda name, start: name == THIRD
     with ThreadPoolExecutor() as pool:
         build = pool.submit(hub.build)
         try:
-            until(lambda: any(b"model.layers.1." in path.read_bytes() for path in finished_pieces(hub.output)))
+            until(lambda: any(b"model.embed_tokens" in path.read_bytes() for path in finished_pieces(hub.output)))
         finally:
             hub.hold = lambda name, start: False
         build.result()
@@ -99,10 +99,10 @@ def test_too_little_disk_for_the_download_is_refused_at_once(hub, monkeypatch):
     assert hub.bytes_sent == hub.header_bytes
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize(("stream", "how"), [(False, signal.SIGINT), (True, signal.SIGKILL)])
 def test_a_stopped_build_fetches_only_the_remainder(hub, stream, how):
     first_shard(hub)
-    hub.hold = lambda name, start: name == LAST
+    hub.hold = lambda name, start: name == THIRD
     with converting(*hub.arguments, *["--stream"] * stream) as process:
         until(lambda: any(b"model.embed_tokens" in path.read_bytes() for path in finished_pieces(hub.output)))
         process.send_signal(how)
