@@ -1,16 +1,8 @@
-"""gpt-oss as published in Hugging Face's MXFP4: its config, and the name, shape and type of each tensor.
+"""gpt-oss as published in Hugging Face's MXFP4: its config, and the name, shape and type of each tensor."""
 
-`python benchmarks/gpt_oss.py FOLDER` writes gpt-oss-120b as sparse files: true headers, and no weights on the disk.
-"""
-
-import json
-import math
-import sys
-from pathlib import Path
 from typing import Any
 
 SIZES = {"120b": (36, 128), "20b": (24, 32)}
-SHARD_BYTES = 5_000_000_000
 
 
 def config(size: str = "120b", **changes: Any) -> dict[str, Any]:
@@ -81,34 +73,4 @@ def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
 
 
 def dtype(name: str) -> str:
-    """Any byte is a valid pair of codes. Scales are exponents: bytes from 118 to 122 give weights of a usual size."""
     return "U8" if name.endswith(("_blocks", "_scales")) else "BF16"
-
-
-def write_sparse(folder: Path, config: dict[str, Any]) -> None:
-    headers: list[dict[str, Any]] = [{}]
-    ends = [0]
-    for name, shape in shapes(config).items():
-        size = math.prod(shape) * (1 if dtype(name) == "U8" else 2)
-        if ends[-1] + size > SHARD_BYTES:
-            headers.append({})
-            ends.append(0)
-        headers[-1][name] = {"dtype": dtype(name), "shape": shape, "data_offsets": [ends[-1], ends[-1] + size]}
-        ends[-1] += size
-    folder.mkdir(parents=True, exist_ok=True)
-    weight_map = {}
-    for number, (header, end) in enumerate(zip(headers, ends, strict=True)):
-        # The published shards count from zero, and so does their total.
-        path = f"model-{number:05d}-of-{len(headers) - 1:05d}.safetensors"
-        weight_map |= dict.fromkeys(header, path)
-        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
-        with (folder / path).open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.truncate(8 + len(text) + end)
-    index = {"metadata": {"total_size": sum(ends)}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-
-
-if __name__ == "__main__":
-    write_sparse(Path(sys.argv[1]), config())

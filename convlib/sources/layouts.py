@@ -11,7 +11,7 @@ from functools import partial
 
 from convlib.errors import ConvlibError
 from convlib.model import Model
-from convlib.sources.config import setting
+from convlib.sources.config import DTYPE_KEYS, TIED, setting
 from convlib.tensor.base import Tensor
 from convlib.tensor.layout import concatenate, reshape, slice_axis, transpose
 
@@ -24,11 +24,13 @@ SAME_IN_BOTH = (
 STACKED = re.compile(r"(.*)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.weight")
 MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 WRAPPER = "language_model."
+SHARED_WITH_TEXT = ("bos_token_id", "eos_token_id", "pad_token_id", TIED, *DTYPE_KEYS)
 
 
 def hugging_face_layout(model: Model) -> Model:
     """The model as transformers and llama.cpp's converter expect it. Only one that MLX saved is changed."""
-    if model.metadata.get("format") != "mlx" or not model.config:
+    from_mlx = model.metadata.get("format") == "mlx" or any(".switch_mlp." in name for name in model.tensors)
+    if not from_mlx or not model.config:
         return model
     kind = str(model.config.get("model_type"))
     oddity = next((f" with {key}" for key in ("model_file", "rope_traditional") if model.config.get(key)), "")
@@ -109,11 +111,10 @@ def _alternate_rows(halves: list[Tensor]) -> Tensor:
 
 def _gemma3(model: Model) -> Model:
     """mlx-vlm keeps the vision tower, with channels last. mlx-lm drops it, which leaves a text model."""
-    patches = "vision_tower.vision_model.embeddings.patch_embedding.weight"
-    if patches in model.tensors:
+    if patches := next((name for name in model.tensors if name.endswith(".patch_embedding.weight")), None):
         _expect_axes(patches, model.tensors[patches], 4)
         return replace(model, tensors={**model.tensors, patches: transpose(model.tensors[patches], (0, 3, 1, 2))})
-    shared = {key: value for key, value in model.config.items() if re.search("(^[be]os|^pad)_token_id|dtype$", key)}
+    shared = {key: model.config[key] for key in SHARED_WITH_TEXT if key in model.config}
     text = {**shared, **setting(model.config, "text_config", dict)}
     config = {**text, "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
     note = "MLX saved this Gemma 3 without its vision tower, so the output is the text model alone."

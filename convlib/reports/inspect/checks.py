@@ -15,7 +15,7 @@ from convlib.sources.quantized.packing import Packing
 from convlib.sources.quantized.schemes import DECODED_FORMATS
 from convlib.tensor.base import Shape
 
-TEXT_MODEL = re.compile(r"(?:model\.|language_model\.)*(?:layers\.([0-9]{1,6})\.)?(.*)")
+TEXT_MODEL = re.compile(r"(?:model\.|language_model\.|text_model\.)*(?:layers\.([0-9]{1,6})\.)?(.*)")
 # The meaning of the sizes in a config is known only for these.
 KNOWN_TYPES = (*SAME_IN_BOTH, *RESTORERS)
 REMEDY = "Use the config.json that came with the weights."
@@ -54,7 +54,7 @@ def config_problems(model: Model, packing: Packing) -> list[str]:
 
 
 def _layers(model: Model, packing: Packing) -> Layers:
-    spent = {*packing.activation_scales, *(part for weight in packing.weights for part in weight.parts)}
+    spent = packing.spent
     shapes: dict[str, Shape | None] = {
         name: tensor.shape for name, tensor in model.tensors.items() if name not in spent
     }

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from copy import copy
 from typing import Any
 
 from convlib.errors import ConvlibError, some
@@ -12,6 +11,7 @@ from convlib.formats.gguf import TYPES, Header, read_header
 from convlib.formats.safetensors import Incomplete
 from convlib.formats.shards import layer_order
 from convlib.reports.inspect.contents import Contents, Entry, Module
+from convlib.reports.inspect.salvage import Padded
 from convlib.sources.quantized.schemes import Scheme
 
 SPLIT = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf")
@@ -73,12 +73,8 @@ def _header(file: SourceFile, problems: list[str]) -> Header | None:
         problems.append(str(error))
         if not isinstance(error, Incomplete):
             return None
-    # If only the data is cut short, the header still reads as that of a longer file.
-    longer = copy(file)
-    longer.size = 1 << 62
-    longer.read = lambda offset=0, size=0: file.read(offset, max(0, min(size, file.size - offset))).ljust(size, b"\xff")  # type: ignore[method-assign,misc]
     try:
-        return read_header(longer)
+        return read_header(Padded(file, 1 << 62))
     except ConvlibError:
         return None
 

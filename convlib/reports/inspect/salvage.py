@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from copy import copy
 
 from convlib.errors import ConvlibError
 from convlib.files import SourceFile
@@ -10,6 +9,18 @@ from convlib.formats.safetensors import Header, Incomplete, header_text, parse_h
 from convlib.model import Model, Origin
 from convlib.sources.checkpoint import is_side_file, read_index
 from convlib.tensor.base import Tensor
+
+
+class Padded(SourceFile):
+    """A file that was cut short, at a greater size, so that its header can be read."""
+
+    def __init__(self, file: SourceFile, size: int) -> None:
+        self.file, self.name, self.size, self.identity = file, file.name, size, None
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        held = max(0, min(len(buffer), self.file.size - offset))
+        # A header that runs into the padding finds lengths too great to be true.
+        buffer[:] = (self.file.read(offset, held) if held else b"").ljust(len(buffer), b"\xff")
 
 
 def salvage(listing: Mapping[str, SourceFile], only: str | None, error: ConvlibError) -> tuple[Model, list[str]]:
@@ -42,8 +53,5 @@ def _header(file: SourceFile, faults: list[str]) -> Header:
         return parse_header(file, text)
     except Incomplete as fault:
         faults.append(str(fault))
-    # Only the data is cut short, so the header is read as that of the whole file.
     ends = (entry["data_offsets"][1] for name, entry in json.loads(text).items() if name != "__metadata__")
-    whole = copy(file)
-    whole.size = 8 + len(text) + max(ends)
-    return parse_header(whole, text)
+    return parse_header(Padded(file, 8 + len(text) + max(ends)), text)

@@ -16,7 +16,7 @@ from convlib.tensor.mlx_encoding import mlx_encoding
 def decoded_tensors(tensors: Tensors, packing: Packing) -> dict[str, Tensor]:
     """Each packed weight takes the place of its codes."""
     by_codes = {weight.parts[0]: weight for weight in packing.weights}
-    spent = {*packing.activation_scales, *(part for weight in packing.weights for part in weight.parts)}
+    spent = packing.spent
     sizes: Counter[str] = Counter()
     for name, tensor in tensors.items():
         if name not in spent and tensor.dtype in FLOATS:

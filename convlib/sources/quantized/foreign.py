@@ -39,7 +39,7 @@ def foreign_weights(tensors: Tensors, stated: Declared) -> Iterator[PackedWeight
         ending = next(ending for ending in ENDINGS if name.endswith(ending))[1:]
         prefix = name.removesuffix(ending)
         beside = {part: tensors[prefix + part] for part in BESIDE_CODES if prefix + part in tensors}
-        if codes.size and (len(codes.shape) > 1 or beside):
+        if codes.size and len(codes.shape) > (0 if beside else 1):
             scheme, count = _scheme(ending, codes, beside, stated)
             rows = codes.shape[0] if ending != "qweight" and "weight.absmax" not in beside else _rows(beside)
             shape = (rows, count // rows) if rows else (count,)

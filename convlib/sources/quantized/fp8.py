@@ -12,10 +12,13 @@ EXPONENT_TYPES = ("U8", "F8_E8M0")
 # Whatever its name says, each of these multiplies the codes.
 SCALE_ENDINGS = ("weight_scale_inv", "weight_scale", "scale_weight", "qscale_weight", "scale")
 # These calibrate an FP8 runtime's activations and KV cache, and are no part of any weight.
-ACTIVATION_SCALES = (
-    *(".input_scale", ".input_scale_ub", ".output_scale", ".scale_input", ".qscale_act", "activation_scale"),
-    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
-)
+INPUT_SCALES = (".input_scale", ".input_scale_ub", ".scale_input", ".qscale_act", "activation_scale")
+CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale", "_proj.output_scale")
+
+
+def is_activation_scale(name: str, tensor: Tensor) -> bool:
+    # Some models learn a vector called `q_scale`.
+    return name.endswith(INPUT_SCALES) or (name.endswith(CACHE_SCALES) and tensor.size == 1)
 
 
 def fp8_weights(tensors: Tensors, stated: Declared) -> Iterator[PackedWeight]:

@@ -6,7 +6,7 @@ from convlib.errors import some
 from convlib.model import Model
 from convlib.sources.quantized.declared import Declared, declared
 from convlib.sources.quantized.foreign import foreign_weights, method_name
-from convlib.sources.quantized.fp8 import ACTIVATION_SCALES, fp8_weights
+from convlib.sources.quantized.fp8 import fp8_weights, is_activation_scale
 from convlib.sources.quantized.mlx import mlx_weights
 from convlib.sources.quantized.mxfp4 import mxfp4_weights
 from convlib.sources.quantized.schemes import DECODED_FORMATS, FP8, HUGGING_FACE, MLX, PackedWeight
@@ -41,6 +41,11 @@ class Packing:
     unreadable: list[str]
     """The formats, sound or not, that convlib does not decode."""
 
+    @property
+    def spent(self) -> set[str]:
+        """The tensors that a decoded model no longer has."""
+        return {*self.activation_scales, *(part for weight in self.weights for part in weight.parts)}
+
 
 def recognise(model: Model) -> Packing:
     tensors, stated = model.tensors, declared(model)
@@ -48,12 +53,12 @@ def recognise(model: Model) -> Packing:
     weights += foreign_weights(tensors, stated)
     claimed = {part for weight in weights for part in weight.parts}
     has_fp8 = any(weight.scheme.format == FP8 for weight in weights)
-    activation_scales = [name for name in tensors if name.endswith(ACTIVATION_SCALES)] if has_fp8 else []
+    activation_scales = [name for name, tensor in tensors.items() if has_fp8 and is_activation_scale(name, tensor)]
     claimed.update(activation_scales)
     unreadable = _unreadable(model, weights, stated)
     problems = [weight.problem for weight in weights if weight.problem] + _disagreements(weights, stated)
     if not unreadable:
-        endings = SCALE_ENDINGS + (DOUBTFUL_ENDINGS if weights or stated.method else ())
+        endings = SCALE_ENDINGS + (DOUBTFUL_ENDINGS if weights else ())
         if stray := [name for name in tensors if name.endswith(endings) and name not in claimed]:
             problems.append(f"No packed weight goes with the scales in {some(stray, 2)}. Download the model again.")
         if both := [weight.name for weight in weights if weight.name in tensors and weight.name not in claimed]:
@@ -77,7 +82,8 @@ def _unreadable(model: Model, weights: list[PackedWeight], stated: Declared) -> 
 
 def _disagreements(weights: list[PackedWeight], stated: Declared) -> list[str]:
     expected = METHOD_FORMATS.get(str(stated.method))
-    if not stated.method or not expected:
+    # A side file may have been copied along with the tokenizer.
+    if not stated.method or not expected or not (weights or stated.file == "config.json"):
         return []
     claim = f"{stated.file} declares {method_name(stated.method)} quantization"
     if not weights:
