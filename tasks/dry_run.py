@@ -12,6 +12,8 @@ def dry_run_lines(run: Run) -> Iterator[str]:
         yield from _job_lines(job)
     disk = sum(job.output.disk_needed for job in run.jobs)
     yield f"Disk needed: {disk:,} bytes ({amount(disk)})"
+    for folder, size in run.downloads.items():
+        yield f"To download: {size:,} bytes ({amount(size)}), into {shown(folder)}"
     yield f"Memory: at most {amount(run.memory)}; the largest tile takes {amount(run.largest_tile())}"
     run.check()
 

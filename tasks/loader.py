@@ -66,6 +66,9 @@ class RecipeLoader(DodoTaskLoader):
         names = [f"{verb}:{recipe}" for recipe in recipes for verb in VERBS] if everything else [*wanted, *needed]
 
         planned = [each for name in wanted if _needs_plan(command, name) for each in catalogue.select(_subject(name))]
+        if cmd.execute_tasks and planned:
+            # Planning may wait for a source.
+            boundary.exit_on_signals()
         run = Run([] if everything else list(dict.fromkeys(planned)), writing=cmd.execute_tasks)
         if cmd.execute_tasks:
             self._begin(run)
@@ -98,7 +101,6 @@ class RecipeLoader(DodoTaskLoader):
             run.close()
             raise ConvlibError("Recipes run on threads. Leave out -P, and set `jobs` or `scheduler` for more cores.")
         self._options["num_process"] = self._options["num_process"] or run.threads
-        boundary.exit_on_signals()
 
 
 def _is_ours(name: str) -> bool:

@@ -10,7 +10,7 @@ from convlib.artifact import Plan, json_bytes
 from convlib.build import guards, provenance
 from convlib.build.receipts import STATE
 from convlib.errors import ConvlibError
-from convlib.model import Model
+from convlib.model import Model, Origin
 from convlib.sources.adapters import merge_adapters
 from convlib.sources.location import Location, open_model
 from convlib.sources.quantized import unpack
@@ -24,7 +24,9 @@ LOCAL_RECIPE = f"{STATE}/recipe.json"
 class Planner:
     """Variants with the same source and adapters get the same Model, so they can share its reads."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, waits: bool = False, guess: Model | None = None) -> None:
+        """Only a build waits for its source. `guess` stands in for a source that is still arriving."""
+        self._waits, self._guess = waits, guess
         self._models: dict[object, Model] = {}
 
     def plan(self, variant: Variant) -> tuple[Model, Plan]:
@@ -38,7 +40,8 @@ class Planner:
     def model(self, settings: Settings) -> Model:
         key = (settings.source, settings.revision, settings.adapters, settings.wait, settings.stream)
         if key not in self._models:
-            model = unpack(open_model(settings.source, wait=settings.wait, stream=settings.stream))
+            wait = settings.wait and self._waits
+            model = unpack(self._guess or open_model(settings.source, wait=wait, stream=settings.stream))
             if settings.revision and not model.origin.revision:
                 model = replace(model, origin=replace(model.origin, revision=settings.revision))
             if settings.adapters:
@@ -104,6 +107,8 @@ def replan(output: Path, source: str | None = None) -> tuple[Model, Plan] | None
         return None
     if not source and not all(file.cheap_to_reread for file in model.weight_files):
         return None
+    # Outputs name their source, which may have been renamed since.
+    model = replace(model, origin=Origin(recipe.source.name, recipe.source.revision, recipe.source.on_hub))
     return model, variant.target.plan(model, variant.options)
 
 

@@ -1,7 +1,8 @@
 """One run: the selected variants, their locks and executors, and the work that doit's tasks do."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from convlib.build.output import Output
 from convlib.build.pieces import Piece, build_pieces
 from convlib.build.survey import Survey
 from convlib.errors import ConvlibError
+from convlib.files import SourceFile
 from convlib.model import Model
 from convlib.tasks.keys import Settings
 from convlib.tasks.planning import Planner, public_recipe, save_local_recipe
@@ -52,7 +54,7 @@ class _Twins:
 
 
 class Run:
-    def __init__(self, variants: Sequence[Variant], *, writing: bool) -> None:
+    def __init__(self, variants: Sequence[Variant], *, writing: bool, guess: Model | None = None) -> None:
         """Plan and survey. A run that is `writing` also takes the locks, and refuses what cannot end well."""
         self.advance: Callable[[int], None] = lambda size: None
         self.failure: BaseException | None = None
@@ -63,8 +65,10 @@ class Run:
         self._executor: Executor | None = None
         self._twins: dict[Piece, _Twins] = {}
         _check_distinct(variants)
+        if writing and not guess:
+            _build_while_waiting(variants)
         try:
-            self.jobs = self._survey(variants, writing)
+            self.jobs = self._survey(variants, writing, Planner(waits=writing, guess=guess))
             if writing and self.jobs:
                 self._prepare()
         except BaseException:
@@ -79,6 +83,16 @@ class Run:
     @property
     def pending(self) -> list[Piece]:
         return [piece for job in self.jobs for piece in job.output.pieces if piece.pending]
+
+    @property
+    def sources(self) -> list[SourceFile]:
+        """The files that the pending pieces read, in the order of their first use."""
+        return list(dict.fromkeys(leaf.file for piece in self.pending for leaf in piece.leaves))
+
+    @property
+    def downloads(self) -> Counter[Path]:
+        """The bytes still to download, by the folder that they go to."""
+        return sum((Counter(file.disk_needed) for file in self.sources), Counter[Path]())
 
     @property
     def memory(self) -> int:
@@ -96,7 +110,7 @@ class Run:
         for job in self.jobs:
             guards.refuse_foreign(job.output.folder, job.output.foreign, job.variant.settings.force)
         self.largest_tile()
-        guards.check_room({job.output.folder: job.output.disk_needed for job in self.jobs})
+        guards.check_room({**self.downloads, **{job.output.folder: job.output.disk_needed for job in self.jobs}})
 
     def build(self, piece: Piece) -> None:
         twins = self._twins.get(piece, _Twins())
@@ -141,8 +155,8 @@ class Run:
                 self._busy -= 1
                 self._idle.notify_all()
 
-    def _survey(self, variants: Sequence[Variant], writing: bool) -> list[Job]:
-        planner, survey = Planner(), Survey()
+    def _survey(self, variants: Sequence[Variant], writing: bool, planner: Planner) -> list[Job]:
+        survey = Survey()
         for variant in variants:
             tile_budget(variant.settings.memory)
         plans = [planner.plan(variant) for variant in variants]
@@ -169,6 +183,8 @@ class Run:
         if self.pending:
             self._executor = self._start_executor([job.variant.settings for job in self.jobs])
             self._slots = Semaphore(self._executor.parallel)
+            for file in self.sources:
+                file.fetch_ahead(self._stopped)
 
     def _start_executor(self, settings: Sequence[Settings]) -> Executor:
         if len(schedulers := {each.scheduler for each in settings}) > 1:
@@ -184,6 +200,22 @@ class Run:
         sources = {leaf.file.local_path for piece in self.pending for leaf in piece.leaves}
         cluster.check(sorted({piece.file.staged for piece in self.pending} | {path for path in sources if path}))
         return cluster
+
+
+def _build_while_waiting(variants: Sequence[Variant]) -> None:
+    """Stage the pieces whose shards have arrived. Only the run that plans from the complete folder publishes."""
+    for path in dict.fromkeys(filter(None, (each.settings.source.path for each in variants if each.settings.wait))):
+        from convlib.sources.waiting import Absent, arrivals, log
+
+        readers = [variant for variant in variants if variant.settings.source.path == path]
+        for guess in arrivals(path):
+            try:
+                with closing(Run(readers, writing=True, guess=guess)) as run:
+                    for piece in run.pending:
+                        if not any(isinstance(leaf.file, Absent) for leaf in piece.leaves):
+                            run.build(piece)
+            except ConvlibError as error:
+                log.warning("Not converting yet: %s", error)
 
 
 def _check_distinct(variants: Sequence[Variant]) -> None:

@@ -55,9 +55,16 @@ class _Stream:
         self.tiles = group.tiles()
         self.upcoming = next(self.tiles, None)
         self.taken = self.finished = 0
+        self.reserved = ExitStack()
         self._hashed = 0
         self._turn = Condition()
         self._offsets = [write.offset for write in group.writes]
+
+    def reserve(self, cancelled: Event) -> None:
+        """Announce the reads, so that a streamed source is fetched ahead of them."""
+        scratch = self.group.writes[0].file.parent
+        for leaf in dict.fromkeys(leaf for write in self.group.writes for leaf in write.tensor.leaves):
+            self.reserved.enter_context(leaf.file.reserve(leaf.offset, leaf.nbytes, scratch, cancelled))
 
     def work(self, number: int, needs: Needs, arena: np.ndarray | None) -> int:
         """Compute and write one tile. Returns its bytes."""
@@ -129,7 +136,11 @@ class LocalExecutor:
                 descriptors[file] = os.open(file, os.O_WRONLY)
                 opened.callback(os.close, descriptors[file])
             order = _Order(writes, descriptors, advance)
-            self._submit(order, [_Stream(group, order) for group in group_writes(writes, self._budget)])
+            streams = [_Stream(group, order) for group in group_writes(writes, self._budget)]
+            for stream in streams:
+                opened.enter_context(stream.reserved)
+                stream.reserve(self.cancelled)
+            self._submit(order, streams)
             self._flush_until_done(order)
         if order.error:
             raise order.error
@@ -221,6 +232,7 @@ class LocalExecutor:
             stream.finished += 1
             order.unflushed += size
             if stream.upcoming is None and stream.finished == stream.taken:
+                stream.reserved.close()
                 order.open_streams -= 1
             if not order.open_streams or order.unflushed >= FLUSH_BYTES:
                 order.attention.set()
