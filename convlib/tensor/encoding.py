@@ -95,7 +95,7 @@ class Moved(Tensor):
     encoding: Encoding = field(kw_only=True)
 
     @property
-    def tile_elements(self) -> int:  # type: ignore[override]
+    def tile_elements(self) -> int:
         # Nothing is computed, so a tile of the usual count would be over before its overhead is paid.
         return 4 * TILE_ELEMENTS
 

@@ -54,7 +54,7 @@ def mlx_convert(source, output, **options):
 
 
 def make_fp8_llama(folder, **changes):
-    """Write a Llama whose projections are in FP8 blocks, with every scale in the last shard. Return its true weights."""
+    """Write a Llama whose projections are in FP8 blocks, with the scales in the last shard. Return its weights."""
     config = llama_config(torch_dtype="bfloat16", quantization_config=FP8_CONFIG, **changes)
     plain, random = random_weights(llama_shapes(config)), np.random.default_rng(1)
     stored, scales = dict(plain), {}

@@ -28,8 +28,9 @@ def read_contents(location: Location) -> Contents:
     if _is_gguf(location, name):
         return _gguf_contents(location, _listing(_parent(location)), name)
     one_file = bool(location.path and location.path.is_file())
+    faults: list[str] = []
     try:
-        model, faults = open_model(location, stream=True), []
+        model = open_model(location, stream=True)
     except ConvlibError as error:
         listing = _listing(_parent(location) if one_file else location)
         if not one_file and not _has(listing, ".safetensors") and _has(listing, ".gguf"):

@@ -77,8 +77,8 @@ def _layer_count(config: Config, layers: Layers) -> Iterator[str]:
         return
     # Other architectures may share layers, or keep extra ones that predict further tokens.
     exact = config.get("model_type") in KNOWN_TYPES
-    if exact and (len(found), found[-1]) != (stated, stated - 1):
-        yield f"config.json has {stated:,} layers, but there are weights for {len(found):,}, up to {found[-1]}. {REMEDY}"
+    if exact and len(found) != stated:
+        yield f"config.json has {stated:,} layers, but there are weights for {len(found):,}. {REMEDY}"
     elif gaps := sorted(set(range(min(found[-1], stated))) - set(found)):
         yield f"There are no weights for layer {some(map(str, gaps))}. Download the whole model again."
 

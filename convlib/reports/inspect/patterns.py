@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 Kind = TypeVar("Kind", bound=Hashable)
@@ -29,7 +30,7 @@ def patterns(named: Iterable[tuple[str, Kind]]) -> list[tuple[str, Kind, int]]:
 def _ranges(numbers: Sequence[str]) -> str:
     """As a shell writes them: `{0..35}`, `{0..34..2}` or `{0,3,6..7}`."""
     texts = sorted(set(numbers), key=int)
-    steps = {int(after) - int(before) for before, after in zip(texts, texts[1:], strict=False)}
+    steps = {int(after) - int(before) for before, after in pairwise(texts)}
     if len(texts) == 1:
         return texts[0]
     if len(texts) > 3 and len(steps) == 1 and steps != {1}:

@@ -54,7 +54,8 @@ def _scheme(settings: Mapping[str, Any]) -> Scheme:
     """An entry with no mode is affine, whatever the top level's mode."""
     mode = str(settings.get("mode") or "affine")
     default = DEFAULTS.get(mode, AFFINE[0])
-    return Scheme(MLX, mode, *(_count(settings.get(key) or getattr(default, key)) for key in ("bits", "group_size")))
+    bits, group_size = settings.get("bits") or default.bits, settings.get("group_size") or default.group_size
+    return Scheme(MLX, mode, _count(bits), _count(group_size))
 
 
 def _count(value: Any) -> int | None:
