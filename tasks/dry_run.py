@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from convlib.tasks.reporter import amount, files, shown
+from convlib.tasks.reporter import amount, files, labelled, shown
 from convlib.tasks.run import Job, Run
 
 
@@ -31,5 +31,4 @@ def _job_lines(job: Job) -> Iterator[str]:
         yield f"  {'build' if output.reason() else 'keep '}  {path}"
     for path in [*output.obsolete, *(output.foreign if job.variant.settings.force else ())]:
         yield f"  drop   {path}"
-    for note in job.notes:
-        yield f"  Note: {note}"
+    yield from map(labelled, job.notes)

@@ -44,6 +44,10 @@ def amount(size: float) -> str:
     return f"{size / 1024**unit:.1f} {'KMGT'[unit - 1]}iB" if unit else f"{size:.0f} B"
 
 
+def labelled(note: str) -> str:
+    return f"  {note}" if note.startswith("Warning:") else f"  Note: {note}"
+
+
 def files(count: int) -> str:
     return f"{count} file{'s' * (count != 1)}"
 
@@ -116,7 +120,7 @@ class Reporter(ConsoleReporter):
         elif not job.output.reason():
             self._say(f"{shown(result.output)}: up to date; reused {files(len(result.reused))}, {size}")
         for note in result.notes:
-            self._say(f"  Note: {note}")
+            self._say(labelled(note))
         if result.usage:
             self._say(f"  Run it: {result.usage}")
 
