@@ -9,6 +9,7 @@ from convlib.errors import ConvlibError
 from convlib.formats.gguf import f32, string, u32
 from convlib.sources.config import Config, setting
 from convlib.tasks.targets.gguf.settings import Settings, Sizes, count, positive, unsupported
+from convlib.tensor.base import Tensor
 from convlib.tensor.stored import constant
 
 ORIGINAL = "original_max_position_embeddings"
@@ -102,7 +103,7 @@ def _longrope(rope: Config, sizes: Sizes) -> Settings:
     }
     if sizes.config["model_type"] != "phi3":
         keys["rope.scaling.type"] = string("longrope")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for reach in ("long", "short"):
         key = f"{reach}_factor"
         factors = [positive({key: factor}, key) for factor in setting(rope, key, list)]

@@ -125,7 +125,7 @@ def _adds_space(tokenizer: TokenizerJson) -> bool:
 
 def _from_sentencepiece(file: SourceFile, has_json: bool) -> Tokens:
     from google.protobuf.message import DecodeError
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     try:
         model = ModelProto.FromString(file.read())

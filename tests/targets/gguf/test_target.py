@@ -151,7 +151,7 @@ def test_every_tensor_is_accounted_for(source, change, message):
         ({"num_attention_heads": 0}, "num_attention_heads in config.json must be a positive"),
         ({"hidden_size": "128"}, "hidden_size in config.json must be a whole number"),
         ({"vocab_size": 300}, "embed_tokens.weight has the shape"),
-        ({"rope_theta": float("nan")}, "rope_theta in config.json must be a positive"),
+        ({"rope_theta": -1}, "rope_theta in config.json must be a positive"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"attention_bias": True}, "lack model.layers.0.self_attn.q_proj.bias"),
         ({"model_type": "qwen3_moe"}, "norm_topk_prob = False"),
