@@ -70,6 +70,9 @@ class GgmlEncoding(Encoding):
     def encode(self, values: np.ndarray, importance: np.ndarray | None, parts: Sequence[np.ndarray]) -> None:
         if self.type == "MXFP4":
             raise BadValues("is not MXFP4 in the source, and convlib only moves MXFP4 codes. Choose another type")
+        # Kernels check no index.
+        if importance is not None and importance.shape != values.shape[1:]:
+            raise ValueError(f"{importance.size} importances do not fit rows of {values.shape[1]}")
         if _ENCODERS[self.type](values, importance if self.uses_importance else None, parts[0].view(np.uint16)):
             return
         if np.isfinite(values).all():

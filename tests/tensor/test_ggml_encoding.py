@@ -160,5 +160,10 @@ def test_floats_never_become_mxfp4():
         encoded(np.ones((1, 32), np.float32), "MXFP4").numpy()
 
 
+def test_importance_of_the_wrong_length_never_reaches_a_kernel():
+    with pytest.raises(ValueError, match="32 importances do not fit rows of 64"):
+        encoded(np.ones((1, 64), np.float32), "Q4_0", np.ones(32, np.float32)).numpy()
+
+
 def test_block_sizes_are_gguf_pys():
     assert {type: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]] for type in BLOCKS} == BLOCKS
