@@ -210,6 +210,6 @@ def test_no_workers_and_a_lost_scheduler_are_one_line_each(hub, tmp_path, monkey
         with converting(hub.name, *FLAGS, "--stream", "--scheduler", cluster.address, "-o", tmp_path / "out") as client:
             until(lambda: stalled)
             stop(cluster.scheduler)
-            (line,) = client.communicate(timeout=60)[1].splitlines()
+            message = client.communicate(timeout=60)[1]
         hub.hold = lambda name, start: False
-    assert "was lost. Run again" in line
+    assert message.count("\n") == 1 and "was lost. Run again" in message, message
