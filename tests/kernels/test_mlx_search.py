@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from convlib.tensor.dtypes import FLOATS, SHORT_NAMES, numpy_dtype
 from convlib.tensor.mlx_encoding import MODES, mlx_encoding
-from tests.support.mlx_weights import assert_same_bits, hard_weights, mlx_parts, mlx_values, our_parts
+from tests.support.mlx_weights import assert_same_bits, hard_weights, many_hard_groups, mlx_parts, mlx_values, our_parts
 
 WIDTHS, SIZES = MODES["affine"]
 
@@ -36,11 +36,20 @@ def importances(draw, columns):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("bits", WIDTHS)
-@given(size=st.sampled_from(SIZES), data=st.data())
+@given(bits=st.sampled_from(WIDTHS), size=st.sampled_from(SIZES), data=st.data())
 def test_no_group_is_worse_than_with_mlxs_fit(bits, dtype, size, data):
     weights = data.draw(hard_weights(size, dtype))
     importance = data.draw(importances(weights.shape[1]))
+    searched, plain = searched_and_plain(weights, mlx_encoding("affine", bits, size, "search"), importance)
+    assert (searched <= plain).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("bits", WIDTHS)
+@pytest.mark.parametrize(("size", "spread"), [(32, 0), (64, 5), (128, 1)])
+def test_none_of_thousands_of_hard_groups_is_worse(bits, dtype, size, spread):
+    weights = many_hard_groups(size, dtype)
+    importance = np.random.default_rng(0).lognormal(0, spread, weights.shape[1]).astype(np.float32)
     searched, plain = searched_and_plain(weights, mlx_encoding("affine", bits, size, "search"), importance)
     assert (searched <= plain).all()
 

@@ -1,5 +1,7 @@
 """Weights that are hard to quantize, and MLX's own answers for them."""
 
+from functools import cache
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -49,11 +51,22 @@ def hard_weights(draw, group_size, dtype):
     least, most = EXPONENTS[dtype]
     tiny = st.integers(least, least + 20)
     exponents = draw(st.lists(st.integers(-24, 2) | st.integers(least, most) | tiny, min_size=1, max_size=3))
-    random = np.random.default_rng(draw(st.integers(0, 2**32)))
-    values = [
-        KINDS[random.choice(kinds)](random, group_size) * 2.0 ** random.choice(exponents) for _ in range(rows * groups)
-    ]
-    return np.reshape(values, (rows, -1)).astype(np.float32).astype(numpy_dtype(dtype))
+    return _groups(draw(st.integers(0, 2**32)), rows * groups, group_size, dtype, kinds, exponents).reshape(rows, -1)
+
+
+@cache
+def many_hard_groups(group_size, dtype):
+    """Enough of every kind and size to meet the cases that arise once in a thousand groups."""
+    least, most = EXPONENTS[dtype]
+    exponents = [*range(least, most + 1), *range(-24, 3), *range(least, least + 20)]
+    return _groups(0, 3000, group_size, dtype, sorted(KINDS), exponents).reshape(8, -1)
+
+
+def _groups(seed, count, group_size, dtype, kinds, exponents):
+    random = np.random.default_rng(seed)
+    chosen = zip(random.choice(kinds, count), random.choice(exponents, count), strict=True)
+    values = [KINDS[kind](random, group_size) * 2.0**exponent for kind, exponent in chosen]
+    return np.array(values, np.float32).astype(numpy_dtype(dtype))
 
 
 def our_parts(weights, encoding, importance=None):

@@ -10,7 +10,7 @@ from convlib.tensor.dtypes import FLOATS, numpy_dtype
 from convlib.tensor.encoding import decode, encode
 from convlib.tensor.mlx_encoding import MODES, MlxEncoding, mlx_encoding
 from convlib.tensor.stored import constant
-from tests.support.mlx_weights import assert_same_bits, hard_weights, mlx_parts, mlx_values, our_parts
+from tests.support.mlx_weights import assert_same_bits, hard_weights, many_hard_groups, mlx_parts, mlx_values, our_parts
 
 EVERY = [MlxEncoding(mode, bits, size) for mode, (widths, sizes) in MODES.items() for bits in widths for size in sizes]
 MINIFLOATS = [encoding for encoding in EVERY if encoding.mode != "affine"]
@@ -39,10 +39,17 @@ def assert_encodes_as_mlx(weights, encoding):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("encoding", EVERY, ids=label)
+@pytest.mark.parametrize("mode", MODES)
 @given(data=st.data())
-def test_encoding_equals_mlx(encoding, dtype, data):
+def test_encoding_equals_mlx(mode, dtype, data):
+    encoding = data.draw(st.sampled_from([encoding for encoding in EVERY if encoding.mode == mode]))
     assert_encodes_as_mlx(data.draw(hard_weights(encoding.group_size, dtype)), encoding)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("encoding", EVERY, ids=label)
+def test_thousands_of_hard_groups_equal_mlx(encoding, dtype):
+    assert_encodes_as_mlx(many_hard_groups(encoding.group_size, dtype), encoding)
 
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16"])

@@ -92,9 +92,9 @@ def encode(values: Any, codes: Any, scales: Any, size: int, bits: int) -> int:
                 if bits == 8:
                     store_codes(codes, index, 8, _nearest_code(value, E4M3) | to_bits(value) >> 31 << 7)
                 else:
-                    # A value that underflows loses its sign, and for mxfp4 it does so in the type of the weights.
-                    signed = value if size == NV_GROUP else rounded(value, values)
-                    store_codes(codes, index, 4, _nearest_code(value, E2M1) | where(signed < 0, integers(8), 0))
+                    # MLX's quotient has the type of the weights, and loses its sign if it underflows.
+                    value = rounded(value, values)
+                    store_codes(codes, index, 4, _nearest_code(value, E2M1) | where(value < 0, integers(8), 0))
     return FINE
 
 

@@ -18,6 +18,7 @@ from convlib.kernels.lanes import (
     lesser,
     multiply_add,
     round_even,
+    square_root,
     transpose,
     where,
 )
@@ -25,8 +26,6 @@ from convlib.kernels.mlx.affine import fit_range, write_codes
 from convlib.kernels.mlx.groups import BATCH, FINE, LARGEST_GROUP, NOT_FINITE, TOO_LARGE, all_finite, read_batch
 
 REFINEMENTS = 2
-# A gain smaller than this may be only the rounding of the sums.
-_MARGIN = 1 - 2.0**-14
 
 
 @step
@@ -43,12 +42,13 @@ def _standardise(x: Any, w: Any, size: int, low: Any, span: Any, u: Any) -> tupl
     total, mean, variance = floats(0), floats(0), floats(0)
     for index in range(size):
         total += w[index]
+    share, unit = 1 / total, 1 / span
     for index in range(size):
-        w[index] = where(total > 0, w[index] / total, 1 / size)
+        w[index] = where(total > 0, w[index] * share, 1 / size)
         mean = multiply_add(w[index], x[index] - low, mean)
     mean += low
     for index in range(size):
-        u[index] = (x[index] - mean) / span
+        u[index] = (x[index] - mean) * unit
         variance = multiply_add(w[index] * u[index], u[index], variance)
     return mean, variance
 
@@ -117,6 +117,12 @@ def _errors(x: Any, group: Any, scale: Any, bias: Any, stored: Any) -> tuple[Any
 
 
 @step
+def _surely_less(error: Any, other: Any) -> Any:
+    """By more than the rounding of the sums, and of each residual in them, could account for."""
+    return square_root(error) * (1 + 2.0**-15) + 2.0**-22 < square_root(other)
+
+
+@step
 def encode(
     values: Any, codes: Any, scales: Any, biases: Any, size: int, bits: int, importance: Any, trials: Any
 ) -> int:
@@ -146,7 +152,7 @@ def encode(
         exact, coarse = _errors(x, group, scale, bias, scales)
         plain_exact, plain_coarse = _errors(x, group, plain_scale, plain_bias, scales)
         # A constant group, or a scale that rounds to zero, gives NaN and so fails these tests.
-        better = (exact < plain_exact * _MARGIN) & (coarse < plain_coarse * _MARGIN)
+        better = _surely_less(exact, plain_exact) & _surely_less(coarse, plain_coarse)
         scale, bias = where(better, scale, plain_scale), where(better, bias, plain_bias)
         write_codes(weights, scale, bias, codes, first * size, count, size, bits)
         store_first(scales, first, scale, count)
