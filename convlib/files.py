@@ -10,8 +10,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from threading import Event
+from threading import Event, Lock
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 from xxhash import xxh3_64_hexdigest
 
@@ -21,6 +22,8 @@ from convlib.errors import ConvlibError
 # A file this young could change again without moving its timestamps, on file systems with coarse clocks.
 SETTLE_NS = 2_000_000_000
 CHUNK = 1 << 20
+# Kept apart from the files, since a lock does not pickle.
+_HASHING: WeakKeyDictionary["SourceFile", Lock] = WeakKeyDictionary()
 
 
 class SourceFile(ABC):
@@ -96,9 +99,10 @@ class SourceFile(ABC):
 
     def sha256(self) -> str:
         """The whole file's SHA-256, taken once for each identity."""
-        if "sha256" not in self._known:
-            digest = remembered("sha256", self.identity, self._sha256) if self.identity else self._sha256()
-            self._known["sha256"] = digest.hex()
+        with _HASHING.setdefault(self, Lock()):
+            if "sha256" not in self._known:
+                digest = remembered("sha256", self.identity, self._sha256) if self.identity else self._sha256()
+                self._known["sha256"] = digest.hex()
         return self._known["sha256"]
 
     def _sha256(self) -> bytes:

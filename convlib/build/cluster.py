@@ -36,7 +36,8 @@ class ClusterExecutor:
         except ImportError:
             raise ConvlibError("`scheduler` needs Dask. In convlib's folder, run: pip install '.[cluster]'") from None
         # Every fault reaches the user as one line of ours. Dask would log it again, with a traceback.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        for name in ("distributed", "distributed.client"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         self._address, self._memory = address, memory
         self._local = LocalExecutor(memory)
         self.cancelled = self._local.cancelled
