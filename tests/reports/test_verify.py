@@ -30,6 +30,7 @@ from convlib.tensor.ggml_encoding import GgmlEncoding
 from convlib.tensor.mlx_encoding import MlxEncoding
 from tests.support.adapters import lora_pairs, save_adapter
 from tests.support.builds import command, computed, contents, flip_bit, make_project, run
+from tests.support.gpt_oss import make_gpt_oss
 from tests.support.models import BF16, llama_config, llama_shapes, load_weights, make_llama, save_checkpoint
 from tests.support.runtime import make_drafter, make_h3
 
@@ -216,7 +217,13 @@ def test_odd_tensors_and_codes_kept_from_a_quantized_source(sharded, tmp_path):
     third = pytest.approx(1 - float(np.float16(1 / 3)) * 3, rel=1e-3)
     assert found["ok"] and errors(found) == {"scalar": 0, "empty": 0, "ids": None, "mask": third, "zeros": 0}
     found = report(convert(sharded, output=tmp_path / "again", bits=4)[0].output)
-    assert found["ok"] and found["totals"][0]["bits_per_weight"] == 4.5
+    assert found["ok"] and (found["totals"][0]["bits_per_weight"], found["totals"][0]["error"]) == (4.5, 0)
+
+
+def test_codes_repacked_for_gguf_decode_to_the_sources_values(tmp_path):
+    make_gpt_oss(tmp_path / "source")
+    found = report(convert(tmp_path / "source", target="gguf", quant="MXFP4_MOE", output=tmp_path / "out")[0].output)
+    assert found["ok"] and {weight["error"] for weight in found["weights"] if weight["type"] == "MXFP4"} == {0}
 
 
 def test_a_source_that_has_moved_or_differs_by_less_than_the_rounding(llama, copy, tmp_path):

@@ -16,7 +16,7 @@ from convlib.reports.verify.decoders import Decoder, packed_decoder, plain_decod
 from convlib.tensor.base import Box, Tensor, Tile, raw_bytes
 from convlib.tensor.cast import Cast
 from convlib.tensor.dtypes import FLOATS
-from convlib.tensor.encoding import Moved, Part
+from convlib.tensor.encoding import Part
 from convlib.tensor.stored import Stored
 
 # Consumers' decoders make many temporaries, so they get a small run of weights at a time.
@@ -68,7 +68,7 @@ class Meter:
     def measure(self, writes: Sequence[Write], file: LocalFile | None) -> Measure:
         """`writes` are one weight's planned parts, at their offsets in `file`. With no file, nothing is decoded."""
         exact, decoder = _exact_and_decoder([write.tensor for write in writes])
-        label = decoder.label if decoder else "source's codes" if isinstance(exact, Moved) else writes[0].tensor.dtype
+        label = decoder.label if decoder else writes[0].tensor.dtype
         result = Measure(label, exact.size, {}, decoded=bool(file and decoder))
         hashers = {write.name: xxh3_64() for write in writes}
         for group in group_writes(writes, self._budget):
@@ -102,10 +102,7 @@ class Meter:
 def _exact_and_decoder(parts: Sequence[Tensor]) -> tuple[Tensor, Decoder | None]:
     first = parts[0]
     if isinstance(first, Part):
-        encoded = first.encoded
-        if isinstance(encoded, Moved):
-            return encoded, None
-        return encoded.source, packed_decoder(encoded.encoding, encoded.dtype)
+        return first.encoded.source, packed_decoder(first.encoded.encoding, first.encoded.dtype)
     if len(parts) == 1 and first.dtype in FLOATS:
         return first.source if isinstance(first, Cast) else first, plain_decoder(first.dtype)
     return first, None
