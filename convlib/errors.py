@@ -19,9 +19,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> ConvlibError:
     from difflib import get_close_matches
 
     choices = {choice.lower(): choice for choice in known}
-    nearest = get_close_matches(name.lower(), choices, n=1)
-    hint = f"Did you mean {choices[nearest[0]]!r}?" if nearest else f"Choose from: {some(choices.values(), 24)}."
-    return ConvlibError(f"Unknown {kind} {name!r}. {hint}")
+    nearest = [f"Did you mean {choices[match]!r}?" for match in get_close_matches(name.lower(), choices, n=1)]
+    listed = [] if nearest and len(choices) > 20 else [f"Choose from: {some(choices.values(), 24)}."]
+    return ConvlibError(" ".join([f"Unknown {kind} {name!r}.", *nearest, *listed]))
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:

@@ -22,7 +22,9 @@ class Safetensors(Target):
         totals = {"total_parameters": sum(tensor.size for tensor in tensors.values())}
         # Without a config, weights that MLX saved keep their layout, and must go on saying so.
         metadata = {"format": str(restored.metadata.get("format", "pt"))}
-        artifacts = [*sharded(tensors, options.shard_size, metadata, totals), *side_files(model)]
+        # The card of a quantized or MLX model would be false beside these weights.
+        outdated = ["README.md"] if model.packed or restored is not model else []
+        artifacts = [*sharded(tensors, options.shard_size, metadata, totals), *side_files(model, *outdated)]
         if model.config:
             artifacts.append(json_artifact("config.json", config, last=True))
         return Plan(
