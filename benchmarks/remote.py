@@ -29,7 +29,7 @@ LATENCY = 0.03
 
 def build(work: Path, source: object, flags: list[str], environment: Mapping[str, str] = {}) -> Timing:
     """A first conversion with compiled kernels: no output, no downloads and nothing remembered."""
-    for folder in (work / "output", work / "home", *(work / "cache").glob("*")):
+    for folder in (work / "output", work / "home", *(work.parent / "cache").glob("*")):
         if folder.name != "kernels":
             shutil.rmtree(folder, ignore_errors=True)
     return time_commands([command("convlib", "convert", source, *flags, "-o", "output")], work, environment)
@@ -78,7 +78,8 @@ def main() -> None:
     tokenizer_files = list(prepared(flags.work.absolute(), "tiny").glob("tokenizer*.json"))
     with tempfile.TemporaryDirectory(dir=flags.work) as scratch:
         work = Path(scratch).absolute()
-        os.environ["CONVLIB_CACHE"] = str(work / "cache")
+        # Shared with the other benchmarks, for its compiled kernels.
+        os.environ["CONVLIB_CACHE"] = str(work.parent / "cache")
         source, config = work / "source", llama.config(num_hidden_layers=flags.layers)
         write_checkpoint(source, config, llama.shapes(config), shards=flags.shards)
         for path in tokenizer_files:

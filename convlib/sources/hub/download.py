@@ -13,9 +13,16 @@ from pathlib import Path
 from threading import Event, Lock, Thread
 from typing import Any, BinaryIO
 
+from huggingface_hub.utils import WeakFileLock
+
+from convlib.build.executor import Cancelled
 from convlib.errors import ConvlibError
-from convlib.sources.hub.connections import BLOCK, CONNECTIONS, result, settle, submit
+from convlib.sources.hub.connections import BLOCK, result, settle, submit
 from convlib.sources.hub.repository import Remote, new_hasher, partial_path
+from convlib.sources.hub.transport import fetch_into
+
+WINDOW = 8
+"""How many blocks of a file are in memory at once."""
 
 _lock = Lock()
 _running: dict[tuple[Path, Event], Future[None]] = {}
@@ -45,10 +52,10 @@ def link_into_snapshot(remote: Remote) -> None:
 
 def _download(remote: Remote, destination: Path, cancelled: Event, turn: Event | None, all_asked: Event) -> None:
     try:
-        from huggingface_hub.utils import WeakFileLock
-
         if turn:
             turn.wait()
+        if cancelled.is_set():
+            raise Cancelled
         folder, in_hub_cache = remote.repository.folder, destination == remote.blob
         # The lock that huggingface_hub takes, so that a running `hf download` is waited for.
         locks = folder.parent / ".locks" / folder.name if in_hub_cache else destination.parent
@@ -89,26 +96,23 @@ def _complete(remote: Remote, destination: Path, cancelled: Event, all_asked: Ev
 
 def _append_rest(remote: Remote, file: BinaryIO, hasher: Any, cancelled: Event, all_asked: Event) -> None:
     """Blocks are fetched side by side and written in order, so whatever a kill leaves is a start to build on."""
-    offsets = deque(range(file.tell(), remote.size, BLOCK))
-    window: deque[Future[bytearray]] = deque()
+    window: deque[tuple[memoryview, Future[None]]] = deque()
+
+    def write_first() -> memoryview:
+        block, arrival = window.popleft()
+        result(arrival, cancelled)
+        hasher.update(block)
+        file.write(block)
+        return block
+
     try:
-        while offsets or window:
-            while offsets and len(window) < CONNECTIONS and not cancelled.is_set():
-                window.append(submit(partial(fetch_block, remote, offsets.popleft(), remote.size)))
-            if not offsets:
-                all_asked.set()
-            block = result(window.popleft() if window else Future(), cancelled)
-            hasher.update(block)
-            file.write(block)
+        for offset in range(file.tell(), remote.size, BLOCK):
+            size = min(BLOCK, remote.size - offset)
+            block = write_first()[:size] if len(window) == WINDOW else memoryview(bytearray(size))
+            window.append((block, submit(partial(fetch_into, remote, offset, block))))
+        all_asked.set()
+        while window:
+            write_first()
     finally:
-        for future in window:
-            future.cancel()
-
-
-def fetch_block(remote: Remote, offset: int, stop: int) -> bytearray:
-    """One block, or less if `stop` comes first."""
-    from convlib.sources.hub.transport import fetch_into
-
-    block = bytearray(min(BLOCK, stop - offset))
-    fetch_into(remote, offset, memoryview(block))
-    return block
+        for _, arrival in window:
+            arrival.cancel()

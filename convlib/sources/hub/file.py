@@ -10,6 +10,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
+from convlib.build.executor import Cancelled
 from convlib.cache import cache_folder
 from convlib.errors import ConvlibError
 from convlib.files import LocalFile, SourceFile
@@ -58,7 +59,7 @@ class HubFile(SourceFile):
 
     def wait_until_ready(self, cancelled: Event) -> None:
         if self._is_kept and not self._find():
-            from convlib.sources.hub.connections import Cancelled, result
+            from convlib.sources.hub.connections import result
 
             with contextlib.suppress(Cancelled):
                 result(self._download(cancelled), cancelled)

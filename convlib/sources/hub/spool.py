@@ -18,8 +18,8 @@ from threading import Event, RLock
 
 from convlib.errors import ConvlibError
 from convlib.sources.hub.connections import BLOCK, result, submit
-from convlib.sources.hub.download import fetch_block
 from convlib.sources.hub.repository import Remote
+from convlib.sources.hub.transport import fetch
 
 AHEAD = 64
 """No further range is started while this many blocks wait for their first read."""
@@ -108,11 +108,13 @@ class Spool:
         self._unread.add(reserved)
 
     def _fill(self, reserved: _Range, offset: int, slot: int) -> None:
-        rest, position = memoryview(fetch_block(reserved.remote, offset, reserved.stop)), slot * BLOCK
+        def put(at: int, chunk: bytes) -> None:
+            while chunk:
+                count = os.pwrite(self._descriptor, chunk, slot * BLOCK + at)
+                at, chunk = at + count, chunk[count:]
+
         try:
-            while rest:
-                count = os.pwrite(self._descriptor, rest, position)
-                rest, position = rest[count:], position + count
+            fetch(reserved.remote, offset, min(BLOCK, reserved.stop - offset), put)
         except OSError as error:
             raise ConvlibError(
                 f"{reserved.remote} cannot be buffered in {reserved.scratch}: {error.strerror}. "

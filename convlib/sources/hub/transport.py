@@ -1,7 +1,7 @@
 """Requests to the Hub, with huggingface_hub's session and token. A reply is what was asked for, or fails."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,22 +41,29 @@ def get_pages(repository: Repository, url: str, revision: str, patient: bool) ->
 
 
 def fetch_into(remote: Remote, offset: int, buffer: memoryview) -> None:
-    """Fill the buffer from the file. After a dropped connection, only the rest is asked for."""
+    def put(at: int, chunk: bytes) -> None:
+        buffer[at : at + len(chunk)] = chunk
+
+    fetch(remote, offset, len(buffer), put)
+
+
+def fetch(remote: Remote, offset: int, size: int, put: Callable[[int, bytes], None]) -> None:
+    """Put each chunk of a range at its place within it. After a dropped connection, only the rest is asked for."""
     filled = failures = 0
-    while filled < len(buffer):
+    while filled < size:
         before = filled
         try:
-            with _open_range(remote, offset + filled, offset + len(buffer)) as response:
+            with _open_range(remote, offset + filled, offset + size) as response:
                 for chunk in response.iter_raw():
-                    if filled + len(chunk) > len(buffer):
+                    if filled + len(chunk) > size:
                         raise _WrongReply("the reply is too long")
-                    buffer[filled : filled + len(chunk)] = chunk
+                    put(filled, chunk)
                     filled += len(chunk)
-            if filled < len(buffer):
+            if filled < size:
                 raise _WrongReply("the reply is too short")
         except (httpx2.RequestError, _WrongReply, Unreachable) as error:
             # A connection that breaks has given good bytes so far. A reply that ends in the wrong place may not have.
-            if not isinstance(error, httpx2.RequestError) or filled == len(buffer):
+            if not isinstance(error, httpx2.RequestError) or filled == size:
                 filled = before
             failures = 0 if filled > before else failures + 1
             if failures > RETRIES or isinstance(error, Unreachable):
