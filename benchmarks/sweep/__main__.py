@@ -65,14 +65,15 @@ def run(case: str) -> Outcome:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="a regular expression, such as 'mlx-lm/qwen.*'")
-    parser.add_argument("--resume", action="store_true", help="skip what already has a result")
+    parser.add_argument("--resume", action="store_true", help="skip what is equal in Hugging Face's layout already")
     flags = parser.parse_args()
     # Loaded once here, and shared by every fork.
-    for module in ("transformers.models.llama.modeling_llama", "transformers.models.auto.modeling_auto", "convlib.tasks.api"):
+    for module in ("transformers.models.llama.modeling_llama", "convlib.tasks.api"):
         import_module(module)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for case in cases():
-        if re.fullmatch(flags.only or ".*", case) and not (flags.resume and case in results):
+        settled = results.get(case) == asdict(Outcome("equal", "transformers"))
+        if re.fullmatch(flags.only or ".*", case) and not (flags.resume and settled):
             outcome = run(case)
             print(case, outcome.verdict, outcome.layout, outcome.detail, flush=True)
             results = (json.loads(RESULTS.read_text()) if RESULTS.exists() else {}) | {case: asdict(outcome)}

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import re
+import shutil
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,23 +12,52 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from benchmarks.sweep.sizes import SMALL, overlaid, shrunk
+from benchmarks.sweep.compare import load_strictly
+from benchmarks.sweep.sizes import SMALL, USUAL, overlaid, shrunk
 from benchmarks.sweep.tweaks import TWEAKS
+from convlib.sources.config import with_classic_rope
+from tests.support.gpt_oss import make_gpt_oss
 
 MOST_PARAMETERS = 40_000_000
-# For the fields that MLX's config classes require and transformers' defaults leave out.
+# For the other fields that MLX's config classes require.
 PLAUSIBLE = {int: 2, float: 0.5, bool: False, str: "silu"}
+FUSED = re.compile(r"experts\.(gate_up|down)_proj$")
 STACKED = re.compile(r"(.*)\.switch_mlp\.(\w+_proj\.weight)")
 
 
-def saved_by_transformers(architecture: str, folder: Path) -> None:
-    """transformers builds the model and saves it, so names and layouts are those of published checkpoints."""
+def known_to_transformers(architecture: str) -> bool:
+    return architecture in import_module("transformers").CONFIG_MAPPING
+
+
+def saved_by_transformers(architecture: str, loader: str, folder: Path) -> None:
+    """transformers builds the model and saves it, in the first of its layouts that the loader takes."""
+    if architecture == "gpt_oss":
+        # It is published in MXFP4, which transformers writes only on a GPU.
+        make_gpt_oss(folder)
+        return None
+    model, faults = _torch_model(architecture), []
+    published = {"save_original_format": True}
+    for part, keys in ((model, published), (model, {"save_original_format": False}), (model.base_model, published)):
+        shutil.rmtree(folder, ignore_errors=True)
+        part.save_pretrained(folder, **keys)
+        config = with_classic_rope(json.loads((folder / "config.json").read_text()))
+        config = overlaid(config, TWEAKS.get(architecture, {}))
+        for restore in (None, _as_published):
+            try:
+                if restore:
+                    restore(folder / "model.safetensors")
+                return _save_with_required(config, model.config, loader, folder)
+            except (ValueError, KeyError) as error:
+                faults.append(error)
+    raise faults[0]
+
+
+def _torch_model(architecture: str) -> Any:
     import torch
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
     default = AutoConfig.for_model(architecture)
-    settings = overlaid(shrunk(json.loads(default.to_json_string(use_diff=False))), TWEAKS.get(architecture, {}))
-    config = type(default).from_dict(settings)
+    config = type(default).from_dict(overlaid(shrunk(default.to_dict()), TWEAKS.get(architecture, {})))
     heads = (AutoModelForImageTextToText, AutoModelForCausalLM)
     auto = next((head for head in heads if type(config) in head._model_mapping), AutoModel)
     with torch.device("meta"):
@@ -37,23 +67,34 @@ def saved_by_transformers(architecture: str, folder: Path) -> None:
     torch.manual_seed(0)
     for tensor in model.state_dict().values():
         tensor.normal_(std=0.05) if tensor.is_floating_point() else tensor.zero_()
-    model.generation_config = None
     model.can_generate = lambda: False
-    model.save_pretrained(folder)
-    # Published configs predate transformers 5, and MLX's classes require the spellings of their day.
-    saved = json.loads((folder / "config.json").read_text())
-    _write_config(folder, _with_required(saved, config, architecture))
+    return model
 
 
-def _with_required(saved: dict[str, Any], config: Any, architecture: str) -> dict[str, Any]:
-    from convlib.sources.config import with_classic_rope
+def _as_published(file: Path) -> None:
+    """What transformers 5 no longer writes: a level in the names of CLIP towers, and fused experts as [in, out]."""
+    weights: Any = mx.load(str(file))
+    mx.eval(weights)
+    weights |= {name: array.swapaxes(1, 2) for name, array in weights.items() if FUSED.search(name)}
+    restored = {name.replace("vision_tower.", "vision_tower.vision_model."): array for name, array in weights.items()}
+    mx.save_safetensors(str(file), restored, {"format": "pt"})
 
-    saved = overlaid(with_classic_rope(saved), {k: v for k, v in TWEAKS.get(architecture, {}).items() if v is not ...})
-    try:
-        arguments = _mlx_lm_classes(saved)[1]
-    except ValueError:
-        return saved
-    return {key: getattr(config, key, value) for key, value in _required(arguments).items()} | saved
+
+def _save_with_required(config: dict[str, Any], known: Any, loader: str, folder: Path) -> None:
+    """Add the keys that the loader misses: published configs have many that transformers 5 renames or derives."""
+    for _ in range(4):
+        _write_config(folder, config)
+        try:
+            load_strictly(loader, folder)
+            return
+        except TypeError as error:
+            if "required positional" not in str(error):
+                raise
+            for key in re.findall(r"'(\w+)'", str(error)):
+                value = getattr(known.get_text_config(), key, getattr(known, key, SMALL.get(key, USUAL.get(key))))
+                for level in (config, config.get("text_config", {}), config.get("vision_config", {})):
+                    level.setdefault(key, value)
+    load_strictly(loader, folder)
 
 
 def saved_from_mlx(architecture: str, loader: str, folder: Path) -> None:
@@ -67,7 +108,11 @@ def saved_from_mlx(architecture: str, loader: str, folder: Path) -> None:
         package = import_module(f"mlx_vlm.models.{architecture}")
         parts = {f"{part.lower()}_config": getattr(package, f"{part}Config", None) for part in ("Text", "Vision")}
         fields = _small_fields(package.ModelConfig)
-        nested = {key: _small_fields(part) for key, part in parts.items() if part and key in fields}
+        nested = {
+            key: _small_fields(part) | {"model_type": getattr(part, "model_type", architecture)}
+            for key, part in parts.items()
+            if part and key in fields
+        }
         config = overlaid(fields | nested | {"model_type": architecture}, TWEAKS.get(architecture, {}))
         settings = package.ModelConfig.from_dict(json.loads(json.dumps(config)))
         update = import_module("mlx_vlm.utils").update_module_configs
@@ -89,8 +134,10 @@ def saved_from_mlx(architecture: str, loader: str, folder: Path) -> None:
 def _unstacked(weights: dict[str, mx.array]) -> dict[str, mx.array]:
     result = {}
     for name, array in weights.items():
-        match = STACKED.fullmatch(name)
-        result |= {f"{match[1]}.experts.{n}.{match[2]}": each for n, each in enumerate(array)} if match else {name: array}
+        if match := STACKED.fullmatch(name):
+            result |= {f"{match[1]}.experts.{number}.{match[2]}": array[number] for number in range(len(array))}
+        else:
+            result[name] = array
     return result
 
 
@@ -101,7 +148,7 @@ def _mlx_lm_classes(config: dict[str, Any]) -> tuple[Any, Any]:
 def _required(config_class: Any) -> dict[str, Any]:
     fields = inspect.signature(config_class).parameters
     return {
-        name: SMALL.get(name, PLAUSIBLE.get(field.annotation))
+        name: SMALL.get(name, USUAL.get(name, PLAUSIBLE.get(field.annotation)))
         for name, field in fields.items()
         if field.default is field.empty
     }

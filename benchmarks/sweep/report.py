@@ -44,7 +44,8 @@ the same bit for bit, the config's `quantization` is the same, and convlib's out
 
 ## Equal, in Hugging Face's layout
 
-transformers built and saved these checkpoints.
+transformers built and saved these checkpoints, but for `gpt_oss`, which is generated in its published MXFP4 form. Where
+transformers 5 spells a key or a name differently from published checkpoints, the sweep restores the published spelling.
 
 {listed(published)}
 

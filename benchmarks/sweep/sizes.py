@@ -29,6 +29,16 @@ _SPELLINGS = {
 SMALL = {key: value for value, keys in _SPELLINGS.items() for key in keys.split()}
 DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth", "encoder_layers", "decoder_layers")
 SMALL |= dict.fromkeys(DEPTHS, LAYERS)
+NEVER_NULL = ("head_dim", "num_key_value_heads", "n_shared_experts", "n_routed_experts", "num_experts_per_tok")
+# For keys that a loader requires and transformers' defaults leave out.
+USUAL = {
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "moe_layer_freq": 1,
+    "rope_theta": 10000.0,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+}
 
 
 def shrunk(config: dict[str, Any]) -> dict[str, Any]:
@@ -36,12 +46,14 @@ def shrunk(config: dict[str, Any]) -> dict[str, Any]:
     depths = {config[key] for key in DEPTHS if isinstance(config.get(key), int) and config[key] > LAYERS}
     result = {}
     for key, value in config.items():
+        if key == "per_layer_config":
+            continue  # transformers derives it from the layer types.
         if isinstance(value, dict):
             value = shrunk(value)
-        elif key in SMALL and type(value) is int and value > 0:
+        elif key in SMALL and ((type(value) is int and value > 0) or (value is None and key in NEVER_NULL)):
             value = SMALL[key]
         elif isinstance(value, list | tuple) and len(value) in depths:
-            value = [*value[: LAYERS - 1], value[-1]]
+            value = [*value[: LAYERS - 1], next((kind for kind in value if kind not in value[: LAYERS - 1]), value[-1])]
             value = [SMALL[key]] * LAYERS if key in SMALL else value
         result[key] = value
     return result

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from benchmarks.sweep.checkpoints import saved_by_transformers, saved_from_mlx
+from benchmarks.sweep.checkpoints import known_to_transformers, saved_by_transformers, saved_from_mlx
 from benchmarks.sweep.compare import SETTINGS, convert_upstream, differences, load_strictly
 from convlib.errors import ConvlibError, some
 from convlib.tasks import convert
@@ -20,19 +20,14 @@ class Outcome:
 
 def trial(architecture: str, loader: str, scratch: Path) -> Outcome:
     reasons = []
-    for layout in ("transformers", "MLX"):
+    for layout in ("transformers", "MLX") if known_to_transformers(architecture) else ("MLX",):
         folder = scratch / layout
-        stage = "building"
         try:
-            if layout == "MLX":
-                saved_from_mlx(architecture, loader, folder / "source")
-            else:
-                saved_by_transformers(architecture, folder / "source")
-            stage = loader
+            (saved_from_mlx if layout == "MLX" else saved_by_transformers)(architecture, loader, folder / "source")
             for number, keys in enumerate(SETTINGS):
                 convert_upstream(loader, folder / "source", folder / f"theirs-{number}", **keys)
         except (Exception, SystemExit) as error:
-            reasons.append(f"{layout}, {stage}: {_line(error)}")
+            reasons.append(f"{layout}: {_line(error)}")
         else:
             verdict, detail = _compared(loader, folder)
             return Outcome(verdict, layout, detail or "; ".join(reasons))

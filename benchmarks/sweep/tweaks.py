@@ -2,4 +2,92 @@
 
 from typing import Any
 
-TWEAKS: dict[str, dict[str, Any]] = {}
+from benchmarks.sweep.sizes import SMALL
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+MROPE = {"rope_type": "default", "type": "default", "rope_theta": 10000.0, "mrope_section": [4, 6, 6]}
+SPARSE_AFTER_ONE = ["dense", "sparse", "sparse", "sparse"]
+UNTIED: dict[str, Any] = {"tie_word_embeddings": False, "text_config": {"tie_word_embeddings": False}}
+LFM2 = {
+    "layer_types": ["conv", "full_attention", "conv", "conv"],
+    "full_attn_idxs": [1],
+    "block_dim": 128,
+    "block_auto_adjust_ff_dim": False,
+}
+QWEN_3_5 = {"text_config": {"rope_parameters": MROPE | {"partial_rotary_factor": 1.0}}}
+GLM_VISION = {"eos_token_id": [1], "text_config": {"head_dim": 32, "rope_parameters": MROPE}}
+GEMMA_4 = {"global_head_dim": 64}
+GEMMA_4_MEDIA = {"vocab_size": 320, "text_config": GEMMA_4}
+WIDTHS = {
+    key: SMALL[key]
+    for key in ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+}
+NO_POOLING = {"vision_config": {"vision_use_head": False}}
+
+
+def qwen_vl(architecture: str) -> dict[str, Any]:
+    return {
+        **WIDTHS,
+        "vocab_size": 320,
+        "tie_word_embeddings": False,
+        "text_config": {"tie_word_embeddings": False, "rope_parameters": MROPE},
+        "vision_config": {"model_type": architecture, "deepstack_visual_indexes": [1], "fullatt_block_indexes": [1]},
+    }
+
+
+TWEAKS: dict[str, dict[str, Any]] = {
+    **{name: qwen_vl(name) for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")},
+    "baichuan_m1": {"sliding_window_layers": [1], "conv_window": 2},
+    "dbrx": {
+        "attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 128},
+    },
+    "deepseek_v2": {"rope_parameters": YARN, "num_key_value_heads": 4},
+    "deepseek_v32": {"mlp_layer_types": SPARSE_AFTER_ONE},
+    "exaone4": {"sliding_window_pattern": "LLLG"},
+    "exaone_moe": {"is_moe_layer": [False, True, True, True], "mlp_layer_types": SPARSE_AFTER_ONE},
+    "falcon_h1": {"head_dim": 32, "key_multiplier": 0.3, "embedding_multiplier": 5.7, "lm_head_multiplier": 0.04},
+    "gemma3": {"vocab_size": 320, "vision_config": {"vision_use_head": False, "image_size": 256}},
+    "gemma4": GEMMA_4_MEDIA | {"vision_config": {"model_type": "gemma4_vision", **WIDTHS, "head_dim": 32}},
+    "gemma4_text": GEMMA_4,
+    "gemma4_unified": GEMMA_4_MEDIA,
+    "glm4v": GLM_VISION,
+    "glm4v_moe": GLM_VISION,
+    "glm5_next": {"text_config": {"num_key_value_heads": 4}},
+    "glm_moe_dsa": {"mlp_layer_types": SPARSE_AFTER_ONE},
+    "glm_ocr": GLM_VISION,
+    "gpt_bigcode": {"n_inner": 192, "num_key_value_heads": 1},
+    "gpt_neox": {"intermediate_size": 512, "rotary_pct": 0.25, "rotary_emb_base": 10000},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba", "mamba"]},
+    "hrm_text": {"num_key_value_heads": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {
+        "linear_attn_config": {
+            "kda_layers": [1, 2, 3],
+            "full_attn_layers": [4],
+            "head_dim": 32,
+            "num_heads": 4,
+            "short_conv_kernel_size": 4,
+        },
+    },
+    "lfm2": LFM2,
+    "lfm2_moe": LFM2,
+    "lfm2_vl": NO_POOLING | {"text_config": LFM2},
+    "llama4": {"text_config": {"num_experts_per_tok": 1, "moe_layers": [0, 1, 2, 3]}},
+    "longcat_flash": {"qk_head_dim": 96},
+    "mamba2": {"num_heads": 8},
+    "mimo_v2_flash": {"hybrid_layer_pattern": [0, 1, 1, 1], "moe_layer_freq": [0, 1, 1, 1]},
+    "minicpm3": {
+        "v_head_dim": 32,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [1.0] * 16},
+    },
+    "minicpm_ocr": UNTIED,
+    "mistral3": UNTIED,
+    "paligemma": NO_POOLING,
+    "phi4_siglip": {"tie_word_embeddings": False},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
+    "qwen3_5": QWEN_3_5,
+    "qwen3_5_moe": QWEN_3_5,
+    "qwen3_5_text": QWEN_3_5["text_config"],
+    "recurrent_gemma": {"num_key_value_heads": 1},
+}

@@ -6,6 +6,7 @@ cannot tile becomes a single `whole` step, with a program for MLX that takes jus
 
 import hashlib
 import math
+import sys
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -61,35 +62,44 @@ def record(function: Function, sources: Arrays, scratch: Path) -> tuple[list[Any
     return steps, outputs
 
 
-def type_name(dtype: mx.Dtype) -> str:
-    return str(dtype).rpartition(".")[2]
+def _type_name(dtype: mx.Dtype) -> str:
+    return sys.intern(str(dtype).rpartition(".")[2])
 
 
 def _export(function: Function, sources: Arrays) -> tuple[list[Node], dict[str, int]]:
     names: list[str] = []
-    events: list[dict[str, Any]] = []
+    results: list[str] = []
+    nodes: list[Node] = []
+    position: dict[str, int] = {}
+    shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def flat(*arrays: mx.array) -> list[mx.array]:
-        results = function(dict(zip(sources, arrays, strict=True)))
-        names.extend(results)
-        return list(results.values())
+        named = function(dict(zip(sources, arrays, strict=True)))
+        names.extend(named)
+        return list(named.values())
 
-    mx.export_function(events.append, flat, *sources.values())
-    of_type = {event["type"]: event for event in events}
-    nodes: dict[str, Node] = {}
-    for name, (variable, shape, dtype) in zip(sources, of_type["inputs"]["inputs"], strict=True):
-        nodes[variable] = Node("Source", type_name(dtype), shape, (), [name])
-    for variable, array in of_type["constants"]["constants"]:
-        data = b64encode(bytes(mx.array(array).reshape(-1).view(mx.uint8))).decode()
-        nodes[variable] = Node("Constant", type_name(array.dtype), array.shape, (), [data, array.tolist()])
-    position = {variable: index for index, variable in enumerate(nodes)}
-    for event in (event for event in events if event["type"] == "primitive"):
-        inputs = [position[variable] for variable, *_ in event["inputs"]]
-        for part, (variable, shape, dtype) in enumerate(event["outputs"]):
-            position[variable] = len(nodes)
-            nodes[variable] = Node(event["name"], type_name(dtype), shape, inputs, event["arguments"], part)
-    outputs = (position[variable] for variable, *_ in of_type["outputs"]["outputs"])
-    return list(nodes.values()), dict(zip(names, outputs, strict=True))
+    def add(primitive: str, variable: str, shape: tuple[int, ...], dtype: mx.Dtype, *rest: Any) -> None:
+        position[variable] = len(nodes)
+        nodes.append(Node(sys.intern(primitive), _type_name(dtype), shapes.setdefault(shape, shape), *rest))
+
+    # Events are used as they come, since those of 100,000 tensors would together break the memory cap.
+    def hear(event: dict[str, Any]) -> None:
+        if event["type"] == "inputs":
+            for name, array in zip(sources, event["inputs"], strict=True):
+                add("Source", *array, (), (name,))
+        elif event["type"] == "constants":
+            for variable, array in event["constants"]:
+                data = b64encode(bytes(mx.array(array).reshape(-1).view(mx.uint8))).decode()
+                add("Constant", variable, array.shape, array.dtype, (), (data, None if array.shape else array.item()))
+        elif event["type"] == "primitive":
+            inputs = tuple(position[variable] for variable, *_ in event["inputs"])
+            for part, array in enumerate(event["outputs"]):
+                add(event["name"], *array, inputs, () if event["name"] in RESHAPES else event["arguments"], part)
+        elif event["type"] == "outputs":
+            results.extend(variable for variable, *_ in event["outputs"])
+
+    mx.export_function(hear, flat, *sources.values())
+    return nodes, {name: position[variable] for name, variable in zip(names, results, strict=True)}
 
 
 def _tiled(node: Node, nodes: Sequence[Node]) -> Operation | None:

@@ -1,6 +1,7 @@
 """Answering one request: run a loader on stand-ins for the weights, and record what it does to them."""
 
 import json
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -56,7 +57,8 @@ def _patch_mlx() -> None:
 
 
 def _trace(loader: Loader, request: dict[str, Any]) -> dict[str, Any]:
-    sources = {name: mx.zeros(shape, mlx_type(dtype)) for name, (shape, dtype) in request["tensors"].items()}
+    zeros = cache(lambda shape, dtype: mx.zeros(shape, mlx_type(dtype)))
+    sources = {name: zeros(tuple(shape), dtype) for name, (shape, dtype) in request.pop("tensors").items()}
     facts: dict[str, Any] = {"mlx": mx.__version__, "dtype": str(loader.stated_dtype(request["config"]))}
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)

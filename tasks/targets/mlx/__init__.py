@@ -105,7 +105,8 @@ def _config(model: Model, options: MlxOptions, loaded: Loaded, quantized: Quanti
     if isinstance(config.get("vision_config"), dict):
         if loaded.loader == "mlx-lm" and not any("vision" in name for name in loaded.tensors):
             del config["vision_config"]
-        elif quantized.encodings and config["vision_config"] and _vision_is_kept(loaded, quantized):
+        # MetaEncoder's published conversions say so. mlx-vlm goes by the scales, and some configs refuse the key.
+        elif config["model_type"] == "muse_glimmer" and quantized.encodings and _vision_is_kept(loaded, quantized):
             config["vision_config"] = config["vision_config"] | {"skip_vision": True}
     return config
 
