@@ -19,6 +19,8 @@ from convlib.tensor.tiling import tiles
 THREADS = min(8, os.cpu_count() or 1)
 # A shorter read costs less than handing it to another thread.
 SHARE_BYTES = 4 << 20
+# Copying this much from NumPy costs less than a call of mx.load.
+COPY_BYTES = 512 << 10
 ARENA_BYTES = 8 << 20
 # MLX has no FP8 arrays, and mx.load gives their bytes. It has float64, but does not read it.
 _READ_AS = {"F8_E4M3": "U8", "F8_E5M2": "U8", "F8_E8M0": "U8", "F64": "U64"}
@@ -57,15 +59,22 @@ class _OneTensorFile(io.BytesIO):
 
 
 def filled(shape: Shape, dtype: str, fill: Callable[[memoryview], None]) -> mx.array:
-    """An array whose bytes `fill` writes in place.
+    """An array whose bytes `fill` writes, in place unless it is small.
 
     Only mx.load hands out memory that nothing has touched. Zeroing it first, or copying from NumPy, would fault in
     every page on one core, which takes longer than the read.
     """
-    file = _OneTensorFile(shape, _READ_AS.get(dtype, dtype), fill if math.prod(shape) else lambda _: None)
-    (array,) = mx.load(file, format="safetensors").values()  # type: ignore[union-attr]
-    if file.error:
-        raise file.error
+    read_as, size = _READ_AS.get(dtype, dtype), math.prod(shape) * ITEM_SIZES[dtype]
+    if size <= COPY_BYTES:
+        small = np.empty(shape, numpy_dtype(read_as))
+        if size:
+            fill(raw_bytes(small))
+        array = mx.array(small)
+    else:
+        file = _OneTensorFile(shape, read_as, fill)
+        (array,) = mx.load(file, format="safetensors").values()  # type: ignore[union-attr]
+        if file.error:
+            raise file.error
     if dtype == "F64":
         array = mx.view(array, mx.float64, stream=mx.cpu)
         mx.eval(array)
