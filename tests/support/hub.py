@@ -36,6 +36,8 @@ class StandInHub:
         """File name, start and stop of every run of weight bytes that went out."""
         self.faults = []
         """Each is spent on one request for weights: a status, or the name of a bad reply."""
+        self.hang_ups = 0
+        """How many requests of any kind get no answer."""
         self.refusal = None
         """A status and X-Error-Code for every request."""
         self.token = None
@@ -118,7 +120,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, url = self.server.hub, urlsplit(self.path)
-        if hub._closed:
+        if hub._closed or hub.hang_ups:
+            hub.hang_ups -= 1
             raise ConnectionError
         query, on_storage = parse_qs(url.query), hub.storage_url.endswith(f":{self.server.server_port}")
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None

@@ -29,12 +29,16 @@ class _WrongReply(Exception):
 
 def get_pages(repository: Repository, url: str, revision: str, patient: bool) -> Iterator[Any]:
     """Each page of an API route. Unless `patient`, a busy Hub counts as unreachable."""
+    retries = drops_left = RETRIES if patient else 0
     while url:
         try:
-            with _ask(repository, revision, url, {}, constants.HF_HUB_ETAG_TIMEOUT, RETRIES * patient) as response:
+            with _ask(repository, revision, url, {}, constants.HF_HUB_ETAG_TIMEOUT, retries) as response:
                 response.read()
             page = response.json()
         except (httpx2.RequestError, httpx2.InvalidURL, _WrongReply, ValueError) as error:
+            if drops_left and isinstance(error, httpx2.ReadError | httpx2.RemoteProtocolError):
+                drops_left -= 1
+                continue
             raise Unreachable(f"{repository.endpoint} cannot be reached ({_cause(error)})") from None
         yield page
         url = response.links.get("next", {}).get("url", "")

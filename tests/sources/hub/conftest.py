@@ -1,5 +1,6 @@
 import pytest
 
+from convlib.cache import cache_folder
 from convlib.sources.hub import download, spool, transport
 from convlib.tasks import convert
 from tests.support.builds import contents
@@ -37,6 +38,11 @@ def hub(tmp_path, monkeypatch):
     hub = Published(tmp_path)
     for name, value in hub.environment(tmp_path / "home").items():
         monkeypatch.setenv(name, value)
+    # An empty cache, but for what is slow to make and has nothing to do with the Hub.
+    (tmp_path / "cache").mkdir()
+    for kind in ("kernels", "traces"):
+        (cache_folder() / kind).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "cache" / kind).symlink_to(cache_folder() / kind)
     monkeypatch.setenv("CONVLIB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(transport, "FIRST_PAUSE", 0.001)

@@ -36,10 +36,9 @@ def bytes_under(*folders):
     return sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
 
 
-def test_variants_share_one_fetch_and_leave_no_source(hub, tensors, monkeypatch):
-    monkeypatch.delenv("CONVLIB_CACHE")  # The kernels are compiled there.
+def test_variants_share_one_fetch_and_leave_no_source(hub, tensors):
     streamed = convert(hub.name, "mlx", bits=[4, 8], stream=True, output=hub.folder / "streamed" / "{variant}")
-    assert hub.weight_bytes <= hub.bytes_sent <= hub.weight_bytes + hub.header_bytes
+    assert hub.bytes_sent == hub.weight_bytes
     assert not hub.cache.exists()
     local = convert(hub.source, "mlx", bits=[4, 8], output=hub.folder / "local" / "{variant}")
     for ours, theirs in zip(streamed, local, strict=True):

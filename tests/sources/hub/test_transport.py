@@ -24,6 +24,11 @@ def test_a_fault_is_retried(hub, tensor, fault):
     assert not hub.faults
 
 
+def test_a_dropped_listing_is_asked_for_again(hub):
+    hub.hang_ups = 3
+    assert open_model(Location(repository=hub.name)).tensors.keys() == hub.weights.keys()
+
+
 def test_dropped_connections_resume_where_they_broke(hub, tensor):
     hub.faults = ["dropped"] * 10
     assert tensor.numpy().tobytes() == hub.weights[NAME].tobytes()
