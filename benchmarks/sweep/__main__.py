@@ -29,9 +29,10 @@ def cases() -> list[str]:
     lm_folder, vlm_folder = (Path(str(utils.__file__)).with_name("models") for utils in (lm, vlm))
     text = {file.stem for file in lm_folder.glob("*.py") if re.search(r"^class Model\b", file.read_text(), re.M)}
     text |= {"mistral", "minimax_m2", "falcon_mamba"} & lm.MODEL_REMAPPING.keys()
-    packages = {file.parent.name: file.read_text() for file in vlm_folder.glob("*/__init__.py")}
+    packages = {file.parent.name: file for file in vlm_folder.glob("*/__init__.py")}
     copies = {name.lower().replace("-", "_") for name in text}
-    media = {name for name, code in packages.items() if name not in copies or "Vision" in code}
+    media = {name for name, file in packages.items() if name not in copies or file.with_name("vision.py").exists()}
+    media |= {name for name, file in packages.items() if "Vision" in file.read_text()}
     return [*(f"mlx-lm/{name}" for name in sorted(text)), *(f"mlx-vlm/{name}" for name in sorted(media))]
 
 

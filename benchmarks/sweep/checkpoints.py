@@ -132,7 +132,7 @@ def saved_from_mlx(architecture: str, loader: str, folder: Path) -> None:
 
 
 def _unstacked(weights: dict[str, mx.array]) -> dict[str, mx.array]:
-    result = {}
+    result: dict[str, mx.array] = {}
     for name, array in weights.items():
         if match := STACKED.fullmatch(name):
             result |= {f"{match[1]}.experts.{number}.{match[2]}": array[number] for number in range(len(array))}

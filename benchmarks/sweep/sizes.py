@@ -6,7 +6,8 @@ LAYERS = 4
 _SPELLINGS = {
     1: "n_group topk_group n_groups mamba_n_groups n_shared_experts num_shared_experts first_k_dense_replace "
     "num_dense_layers pad_token_id bos_token_id eos_token_id",
-    2: "num_key_value_heads num_kv_heads kv_n_heads num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k "
+    2: "o_groups "
+    "num_key_value_heads num_kv_heads kv_n_heads num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k "
     "top_k_experts linear_num_key_heads num_global_key_value_heads swa_num_key_value_heads num_attention_groups",
     4: "num_attention_heads num_heads n_head n_heads attention_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts linear_num_value_heads linear_num_heads index_n_heads swa_num_attention_heads "
@@ -17,6 +18,7 @@ _SPELLINGS = {
     "linear_value_head_dim linear_head_dim swa_head_dim",
     64: "qk_nope_head_dim v_head_dim kv_lora_rank q_lora_rank o_lora_rank index_head_dim global_head_dim "
     "hidden_size_per_layer_input moe_intermediate_size expert_ffn_hidden_size moe_ffn_hidden_size laurel_rank "
+    "moe_latent_size "
     "shared_expert_intermediate_size moe_shared_expert_intermediate_size share_expert_dim shared_intermediate_size",
     128: "hidden_size n_embd d_model embed_dim out_hidden_size projection_dim projector_hidden_size lru_width "
     "model_dim text_hidden_size output_dim vision_output_dim projector_input_dim projector_output_dim hidden_dim",

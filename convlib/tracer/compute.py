@@ -5,6 +5,7 @@ import sys
 from base64 import b64decode
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import mlx.core as mx
 
@@ -24,7 +25,8 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         file = Path(folder, "program.mlxfn")
         file.write_bytes(b64decode(program))
-        (result,) = mx.import_function(str(file))(arrays)
+        function: Any = mx.import_function(str(file))
+        (result,) = function(arrays)
         sys.stdout.buffer.write(memoryview(mx.contiguous(result).reshape(-1).view(mx.uint8)))  # type: ignore[arg-type]
 
 

@@ -20,6 +20,7 @@ Arrays = Mapping[str, mx.array]
 Function = Callable[[Arrays], Arrays]
 Operation = tuple[str, Sequence[int], Sequence[Any]]
 
+MLX_VERSION: str = vars(mx)["__version__"]
 FLOATS = ("bfloat16", "float16", "float32")
 RESHAPES = ("Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze", "Full", "Copy", "StopGradient")
 ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "Negative")
@@ -164,4 +165,4 @@ def _digest(nodes: Sequence[Node], ancestry: Sequence[int]) -> str:
         )
         for node in (nodes[index] for index in ancestry)
     ]
-    return hashlib.sha256(repr((mx.__version__, graph)).encode()).hexdigest()
+    return hashlib.sha256(repr((MLX_VERSION, graph)).encode()).hexdigest()

@@ -53,7 +53,11 @@ class MlxVlm(Loader):
     package = "mlx_vlm"
 
     def find(self, config: Config) -> object:
-        return self.utils.get_model_and_args(config)
+        architecture, _ = self.utils.get_model_and_args(config)
+        # Models that know their folder map large tables from its files, and then hold them as no parameter.
+        if hasattr(architecture.ModelConfig, "model_path"):
+            architecture.ModelConfig.model_path = property(lambda _: None, lambda *_: None)
+        return architecture
 
     def load(self, folder: Path) -> Any:
         return self.utils.load_model(folder, lazy=True)

@@ -43,7 +43,8 @@ def survey(model: nn.Module, loader: Loader, preset: str | None, settings: dict[
         predicate = partial(predicate, quantization=settings)
     advice, unusual = {}, []
     usual: dict[type, bool] = {}
-    for path, module in tree_flatten(model.leaf_modules(), is_leaf=nn.Module.is_module):
+    leaves: Any = tree_flatten(model.leaf_modules(), is_leaf=nn.Module.is_module)
+    for path, module in leaves:
         if hasattr(module, "to_quantized") and "weight" in module:
             advice[path] = not loader.skips(path) and (predicate is None or predicate(path, module) or False)
             if type(module) not in usual and module.weight.shape[-1] % PROBE["group_size"] == 0:

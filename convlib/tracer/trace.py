@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 
 from convlib.tracer import Refusal
 from convlib.tracer.compute import mlx_type
-from convlib.tracer.graph import Arrays, record
+from convlib.tracer.graph import MLX_VERSION, Arrays, record
 from convlib.tracer.loaders import LOADERS, Loader
 from convlib.tracer.modules import check_fit, survey
 
@@ -59,7 +59,7 @@ def _patch_mlx() -> None:
 def _trace(loader: Loader, request: dict[str, Any]) -> dict[str, Any]:
     zeros = cache(lambda shape, dtype: mx.zeros(shape, mlx_type(dtype)))
     sources = {name: zeros(tuple(shape), dtype) for name, (shape, dtype) in request.pop("tensors").items()}
-    facts: dict[str, Any] = {"mlx": mx.__version__, "dtype": str(loader.stated_dtype(request["config"]))}
+    facts: dict[str, Any] = {"mlx": MLX_VERSION, "dtype": str(loader.stated_dtype(request["config"]))}
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps(request["config"]))

@@ -9,7 +9,7 @@ from convlib.artifact import Artifact, Plan, json_artifact
 from convlib.errors import ConvlibError, some
 from convlib.formats.shards import INDEX, sharded
 from convlib.model import Model
-from convlib.sources.config import repaired_config, with_dtype
+from convlib.sources.config import repaired_config, text_config, with_dtype, with_text_setting
 from convlib.sources.layouts import mlx_layout
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
@@ -25,11 +25,11 @@ USAGE = {
     "mlx-vlm": "mlx_vlm.generate --model {output} --prompt Hello",
 }
 MXFP4 = mlx_encoding("mxfp4")
-Preset = Literal["mixed_2_6", "mixed_3_4", "mixed_3_6", "mixed_4_6"]
+Preset = Literal["mixed_2_6", "mixed_3_4", "mixed_3_6", "mixed_4_6", "mixed_3_5", "mixed_3_8", "mixed_4_8"]
 
 
 class MlxOptions(QuantizingOptions, frozen=True, kw_only=True):
-    preset: Annotated[Preset | None, Meta(description="one of mlx-lm's recipes of mixed precision")] = None
+    preset: Annotated[Preset | None, Meta(description="one of the loader's own mixes of bit widths")] = None
     loader: Annotated[
         Literal["mlx-lm", "mlx-vlm"] | None, Meta(description="whose layout to write; mlx-lm drops vision and audio")
     ] = None
@@ -54,7 +54,7 @@ class Mlx(Target):
         if not model.config:
             raise ConvlibError(f"{model.origin.name} has no config.json, which MLX needs. Put it beside the weights.")
         loaded = load(
-            repaired_config(model),
+            _repaired(model),
             mlx_layout(model).tensors,
             options.loader,
             dtype=options.dtype,
@@ -80,6 +80,15 @@ class Mlx(Target):
         )
 
 
+def _repaired(model: Model) -> dict[str, Any]:
+    config = repaired_config(model)
+    text = text_config(config)
+    # transformers 5 saves Qwen's count of experts under a name that MLX's loaders do not read.
+    if str(text.get("model_type")).startswith("qwen") and "num_local_experts" in text and "num_experts" not in text:
+        return with_text_setting(config, "num_experts", text["num_local_experts"])
+    return config
+
+
 def _quantized(model: Model, loaded: Loaded, options: MlxOptions) -> Quantized:
     # gpt-oss's experts were trained in MXFP4. Any other encoding would only lose, and mlx-lm keeps them too.
     weights = {path: loaded.tensors[f"{path}.weight"] for path in loaded.modules}
@@ -98,7 +107,7 @@ def _quantized(model: Model, loaded: Loaded, options: MlxOptions) -> Quantized:
 
 
 def _config(model: Model, options: MlxOptions, loaded: Loaded, quantized: Quantized) -> dict[str, Any]:
-    config = repaired_config(model) | quantized.config
+    config = _repaired(model) | quantized.config
     config.pop("_name_or_path", None)
     if options.dtype:
         config = with_dtype(config, SHORT_NAMES[options.dtype])

@@ -67,6 +67,7 @@ def _advised(advice: bool | dict[str, Any], columns: int, asked: Settings) -> Ad
     if "fallback_group_size" in advice:
         settings = {**asked, **advice}
         fallback = settings.pop("fallback_group_size")
-        return settings | {"group_size": fallback} if fallback and columns % settings["group_size"] else settings
+        falls_back = columns % settings["group_size"] and fallback and columns % fallback == 0
+        return settings | {"group_size": fallback} if falls_back else settings
     # Upstream hears no advice on rows that the group asked for does not divide, and leaves them unquantized.
     return True if columns % asked["group_size"] else advice

@@ -37,12 +37,13 @@ def unused(steps: Sequence[Step | None], outputs: Mapping[str, int]) -> list[str
 
 def _apply(step: Step, inputs: list[Tensor], sources: Mapping[str, Tensor]) -> Tensor:
     dtype = SHORT_NAMES[step.dtype]
-    match step.operation, *step.arguments:
+    call: list[Any] = [step.operation, *step.arguments]
+    match call:
         case "source", name:
             return sources[name]
         case "constant", data:
             return Constant(step.shape, dtype, b64decode(data))
-        case ("reshape",):
+        case ["reshape"]:
             return reshape(inputs[0], step.shape)
         case "broadcast", _:
             return broadcast(inputs[0], step.shape)
@@ -56,9 +57,9 @@ def _apply(step: Step, inputs: list[Tensor], sources: Mapping[str, Tensor]) -> T
             return _padded(inputs[0], inputs[1], axes, before, after)
         case "arithmetic", operation:
             return arithmetic(operation, *inputs)
-        case ("cast",):
+        case ["cast"]:
             return cast(inputs[0], dtype)
-        case ("view",):
+        case ["view"]:
             return reinterpret(inputs[0], dtype)
         case "whole", program, digest, elements:
             return Whole(step.shape, dtype, tuple(inputs), program, digest, elements)

@@ -53,6 +53,12 @@ def test_both_variants_equal_mlx_vlm_convert(source, tmp_path):
         assert result.usage.startswith("mlx_vlm.generate")
 
 
+def test_a_preset_is_that_of_mlx_vlm(source, tmp_path):
+    convert(source, output=tmp_path / "ours", preset="mixed_3_8")
+    convert_upstream("mlx-vlm", source, tmp_path / "theirs", preset="mixed_3_8")
+    assert differences(tmp_path / "ours", tmp_path / "theirs") == []
+
+
 def test_a_rule_reaches_a_renamed_module_and_the_vision_tower(source, tmp_path):
     convert(source, output=tmp_path / "out", bits=4, rules=["lm_head=6", "vision_tower.*.fc2=8"])
     model = load_strictly("mlx-vlm", tmp_path / "out")

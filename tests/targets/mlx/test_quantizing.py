@@ -73,6 +73,7 @@ def test_the_search_lowers_the_error_and_leaves_other_modes_alone(llama, tmp_pat
         ({"group_size": 32}, "nothing is quantized"),
         ({"preset": "mixed_4_6", "mode": "mxfp4"}, "is affine"),
         ({"preset": "mixed_4_6", "bits": [4, 8]}, "chooses the bits"),
+        ({"preset": "mixed_4_8"}, "mlx-lm .* the preset mixed_4_8 does not apply"),
         ({"bits": 4, "fit": "range", "imatrix": "file"}, "only guides"),
         ({"bits": 4, "rules": ["attn_v=8"]}, "matches nothing"),
         ({"bits": 4, "rules": ["norm=8"]}, "matches nothing"),

@@ -56,7 +56,7 @@ def test_missing_extra_and_misshapen_tensors_are_listed_together(tmp_path):
         "1 missing: model.layers.1.mlp.up_proj.weight; 1 extra: model.surplus.weight; "
         "1 misshapen: model.norm.weight ([127] for [128])"
     ) in str(refusal.value)
-    assert not list((tmp_path / "out").glob("*.*n*"))
+    assert not list(tmp_path.glob("out/**/*safetensors*"))
 
 
 @pytest.mark.parametrize(
