@@ -25,8 +25,10 @@ from convlib.tensor.stored import Stored
 
 CONNECT_SECONDS = 3
 WORKER_SECONDS = 10
+MOST_PIECES = 64
+SMALLEST_BATCH = 8 << 20
 LARGEST_BATCH = 64 << 20
-"""In weights. It is the most that a lost worker's thread loses, unless one tensor is larger."""
+"""In weights. A smaller batch costs more to send than to compute, and a larger one is much to lose with a worker."""
 
 
 class ClusterExecutor:
@@ -53,7 +55,8 @@ class ClusterExecutor:
         except OSError:
             self.close()
             raise ConvlibError(f"{address} has no workers. Start some with `dask worker {address}`.") from None
-        self.parallel = self._local.parallel + self._threads // 8
+        # A small piece is one batch, so each thread needs a piece in work and another on its way.
+        self.parallel = min(2 * self._threads + 2, MOST_PIECES)
 
     def check(self, paths: Sequence[Path]) -> None:
         """Refuse workers that run other code, or do not see these very files."""
@@ -104,7 +107,7 @@ class ClusterExecutor:
         """Enough batches for one piece to fill the cluster. Writes that share a read stay together."""
         groups = group_writes(writes, tile_budget(self._memory))
         sizes = [max(write.tensor.work for write in group.writes) for group in groups]
-        limit = min(LARGEST_BATCH, sum(sizes) // (4 * self._threads))
+        limit = min(LARGEST_BATCH, max(SMALLEST_BATCH, sum(sizes) // (4 * self._threads)))
         batch: list[Write] = []
         used = 0
         for group, size in zip(groups, sizes, strict=True):

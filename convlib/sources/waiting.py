@@ -56,7 +56,9 @@ class Absent(SourceFile):
 
 def arrivals(path: Path) -> Iterator[Model]:
     """A guess at the model each time that more of it can be converted. Ends when the folder is complete."""
-    told, offered, seen, since = "", {}, {}, time.monotonic()
+    told, since = "", time.monotonic()
+    seen: dict[str, tuple[int, ...]] = {}
+    offered = seen
     while True:
         listing, shards, lacking = _look(path)
         if (stamps := {name: file.seen for name, file in listing.items()}) != seen:

@@ -85,6 +85,7 @@ def stop(process):
 def test_the_same_bytes_as_a_local_build(cluster, tmp_path, keys, monkeypatch):
     make_llama(tmp_path / "source", hidden_size=256, intermediate_size=512)
     local = convert(tmp_path / "source", **keys, output=tmp_path / "local" / "{variant}")
+    monkeypatch.setattr(module, "SMALLEST_BATCH", 1)
     # If the client computed, this would fail.
     monkeypatch.setattr("convlib.tensor.encoding.Part.compute", None)
     remote = convert(tmp_path / "source", **keys, scheduler=cluster.address, output=tmp_path / "remote" / "{variant}")

@@ -26,7 +26,7 @@ def refusal(repository: Repository, subject: str, status: int, code: str | None)
         )
     if status == 403:
         return ConvlibError(
-            f"{name} is not a folder or file here, and the Hub forbids access to it (403). "
+            f"{name} is not a folder or file here, and the Hub forbids access to it at {subject!r} (403). "
             f"Check at {page} that your token may read it, then {LOG_IN}."
         )
     return Unreachable(f"{repository.endpoint} answers {status}")

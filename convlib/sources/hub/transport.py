@@ -128,7 +128,7 @@ def _ask(
             max_wait_time=LONGEST_PAUSE,
             # On a failed connection it would close the session under the other threads.
             retry_on_exceptions=(),
-            **({} if retries else {"retry_on_status_codes": ()}),  # type: ignore[arg-type]
+            **({} if retries else {"retry_on_status_codes": ()}),
         ) as response:
             if not response.is_success:
                 # The storage behind a redirect knows no tokens or repositories, so its refusals are worth a retry.
