@@ -54,8 +54,8 @@ def hub_table(work: Path, source: Path, local: Mapping[str, Timing]) -> Iterator
                 together = build(work, hub.name, flags + flag, hub.environment(work / "home"))
                 alone = size / rate, local[job].seconds
                 times = " | ".join(f"{seconds:.1f} s" for seconds in (*alone, together.seconds))
-                ratio = together.seconds / max(alone)
-                yield f"| {job} | {rate / 1e6:,.0f} MB/s | {mode} | {times} | {ratio:.2f}x | {together.peak >> 20} MiB |"
+                ratio, peak = together.seconds / max(alone), together.peak >> 20
+                yield f"| {job} | {rate / 1e6:,.0f} MB/s | {mode} | {times} | {ratio:.2f}x | {peak} MiB |"
 
 
 def cluster_table(work: Path, source: Path, local: Timing) -> Iterator[str]:
