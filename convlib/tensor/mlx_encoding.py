@@ -61,7 +61,6 @@ class MlxEncoding(Encoding):
 
     def encode(self, values: np.ndarray, importance: np.ndarray | None, parts: Sequence[np.ndarray]) -> None:
         if self.fit == "search":
-            importance = np.ones(values.shape[-1], np.float32) if importance is None else importance
             search = native("convlib.kernels.mlx.search:encode")
             status = search(*self._arguments(values, parts), importance, _trials(self.bits))
         else:

@@ -49,13 +49,13 @@ def test_no_group_is_worse_than_with_mlxs_fit(bits, dtype, size, data):
 @pytest.mark.parametrize(("size", "spread"), [(32, 0), (64, 5), (128, 1)])
 def test_none_of_thousands_of_hard_groups_is_worse(bits, dtype, size, spread):
     weights = many_hard_groups(size, dtype)
-    importance = np.random.default_rng(0).lognormal(0, spread, weights.shape[1]).astype(np.float32)
+    importance = np.random.default_rng(0).lognormal(0, spread, weights.shape[1]).astype(np.float32) if spread else None
     searched, plain = searched_and_plain(weights, mlx_encoding("affine", bits, size, "search"), importance)
     assert (searched <= plain).all()
 
 
 @pytest.mark.parametrize("size", [1e-30, 0.02, 1e30])
-@pytest.mark.parametrize(("bits", "share"), [(2, 0.7), (3, 0.8), (4, 0.83), (5, 0.83), (6, 0.83), (8, 0.6)])
+@pytest.mark.parametrize(("bits", "share"), [(2, 0.75), (3, 0.8), (4, 0.85), (5, 0.87), (6, 0.85), (8, 0.6)])
 def test_the_search_lowers_the_error(bits, share, size):
     weights = np.random.default_rng(0).normal(0, size, (64, 512)).astype(numpy_dtype("BF16"))
     searched, plain = searched_and_plain(weights, mlx_encoding(bits=bits, fit="search"), None)

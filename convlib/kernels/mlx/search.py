@@ -17,6 +17,7 @@ from convlib.kernels.lanes import (
     greater,
     lesser,
     multiply_add,
+    negate,
     round_even,
     square_root,
     transpose,
@@ -31,6 +32,28 @@ REFINEMENTS = 2
 @step
 def _nearest(position: Any, top: int) -> Any:
     return round_even(lesser(greater(position, 0), top))
+
+
+@step
+def _guess_importance(x: Any, size: int, top: int, peak: Any, w: Any) -> None:
+    """Favour the largest weights and those next to zero, both of which MLX's fit keeps nearly exact.
+
+    Fitted with equal importance they get worse, and at 3 or 4 bits so does the model, though its weights are nearer.
+    """
+    unit = 1 / peak
+    for index in range(size):
+        square = (x[index] * unit) * (x[index] * unit)
+        w[index] = 1 + 4 * square + 8 / (1 + square * (4 * top * top))
+
+
+@step
+def _read_importance(importance: Any, first: int, size: int, w: Any) -> None:
+    for member in range(LANES):
+        column = (first + member) * size % len(importance)
+        for start in range(0, size, LANES):
+            w[start + member] = load_lanes(importance, column + start)
+    for start in range(0, size, LANES):
+        transpose(after(w, start))
 
 
 @step
@@ -137,18 +160,22 @@ def encode(
         plain_scale, plain_bias = fit_range(low, high, top)
         if not all_finite(rounded(plain_scale, scales)):
             return TOO_LARGE
-        for member in range(LANES):
-            column = (first + member) * size % len(importance)
-            for start in range(0, size, LANES):
-                x[start + member] = weights[(member * size + start) // LANES]
-                w[start + member] = load_lanes(importance, column + start)
         for start in range(0, size, LANES):
+            for member in range(LANES):
+                x[start + member] = weights[(member * size + start) // LANES]
             transpose(after(x, start))
-            transpose(after(w, start))
+        if importance is None:
+            _guess_importance(x, size, top, greater(high, negate(low)), w)
+        else:
+            _read_importance(importance, first, size, w)
         span = high - low
         mean, variance = _standardise(x, w, size, low, span, u)
         group = (u, w, size, top, span, mean, variance)
         scale, bias = _search(group, low, high, trials, scales)
+        if importance is None:
+            # The guess only steers the search. The result must win on plain error.
+            for index in range(size):
+                w[index] = floats(1 / size)
         exact, coarse = _errors(x, group, scale, bias, scales)
         plain_exact, plain_coarse = _errors(x, group, plain_scale, plain_bias, scales)
         # A constant group, or a scale that rounds to zero, gives NaN and so fails these tests.
