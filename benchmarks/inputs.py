@@ -80,7 +80,7 @@ MAKERS: dict[str, Maker] = {
     "odd": _language_model(llama, _ODD, lambda _: "F16", shards=1),
     "experts": _language_model(llama, llama.experts_config()),
     "many": _language_model(llama, _MANY),
-    "muse": _language_model(muse_glimmer, muse_glimmer.config(3, 3)),
+    "muse": _language_model(muse_glimmer, muse_glimmer.config(3, 3, text={"vocab_size": 32768})),
     "gpt-oss": _language_model(gpt_oss, gpt_oss.config("20b", num_hidden_layers=4), gpt_oss.dtype),
     "gpt-oss-120b": _language_model(gpt_oss, gpt_oss.config(), gpt_oss.dtype, shards=15, sparse=True),
     "h3": _language_model(h3, h3.config(num_layers=2), h3.dtype),

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given as for_all
 from hypothesis import settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from convlib import ConvlibError
 from convlib.tasks.keys import Settings, declared, read_keys, written_keys
@@ -24,7 +25,7 @@ def variants(**keys):
 
 
 def described(found):
-    return [(each.name, each.settings, each.options, each.folder) for each in found]
+    return [(each.name, replace(each.settings, target=each.target_name), each.options, each.folder) for each in found]
 
 
 @pytest.mark.parametrize(
