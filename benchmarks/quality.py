@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import gguf
 import mlx.core as mx
@@ -24,21 +24,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from convlib.tasks import convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GPTQ = "MLX 4-bit, mlx-lm's GPTQ"
 CONTEXT = 512
 CALIBRATION_CHUNKS = 16
 Weights = Iterator[tuple[str, np.ndarray]]
 
 
-def candidates(imatrix: Path, with_gptq: bool) -> dict[str, dict[str, Any]]:
+def candidates(imatrix: Path) -> dict[str, dict[str, Any]]:
     """Recipes by name. Each is compared with the last plain MLX one before it."""
     recipes: dict[str, dict[str, Any]] = {}
     for bits, types in ((4, ("Q4_0", "Q4_K_M")), (8, ("Q8_0",))):
         recipes[f"MLX {bits}-bit"] = {"bits": bits}
         recipes[f"MLX {bits}-bit, search"] = {"bits": bits, "fit": "search"}
         recipes[f"MLX {bits}-bit, imatrix"] = {"bits": bits, "imatrix": imatrix}
-        if bits == 4 and with_gptq:
-            recipes[GPTQ] = {}
         for name in types:
             guided = {"imatrix": imatrix} if bits == 4 else {}
             recipes[f"GGUF {name}{', imatrix' if guided else ''}"] = {"target": "gguf", "quant": name, **guided}
@@ -52,20 +49,6 @@ def calibrate(source: Path, scratch: Path) -> Path:
     sizes = ["-c", str(CONTEXT), "--chunks", str(CALIBRATION_CHUNKS), "-t", str(torch.get_num_threads())]
     subprocess.run(["llama-imatrix", "-m", model, "-f", text, "-o", imatrix, *sizes], check=True, capture_output=True)
     return imatrix
-
-
-def gptq(source: Path, output: Path) -> Path:
-    """mlx-lm's GPTQ at 4 bits throughout, from the same calibration tokens. In F32, since BF16 is slow on a CPU."""
-    from mlx_lm.quant.gptq import gptq_quantize
-    from mlx_lm.utils import load, save
-
-    model, tokenizer, config = cast(Any, load(str(source), return_config=True))
-    model.set_dtype(mx.float32)
-    tokens = mx.array(tokenizer.encode(quality_texts.calibration())[: CALIBRATION_CHUNKS * CONTEXT])
-    model, config["quantization"] = gptq_quantize(model, tokens.reshape(-1, CONTEXT), 4, 64, 4, 64, batch_size=1)
-    model.set_dtype(mx.bfloat16)
-    save(output, source, model, tokenizer, config)
-    return output
 
 
 def mlx_weights(folder: Path, rounded: bool) -> Weights:
@@ -130,7 +113,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1024, help="of each text")
     parser.add_argument("--tuning", action="store_true", help="use the texts that settings may be chosen on")
     parser.add_argument("--rounded", action="store_true", help="decode MLX weights in BF16, not in F32")
-    parser.add_argument("--gptq", action="store_true", help="add mlx-lm's GPTQ, which takes minutes")
     parser.add_argument("--imatrix", type=Path, help="use this one, and skip calibration")
     parser.add_argument("--only", default="", help="measure the rows whose names match this pattern")
     arguments = parser.parse_args()
@@ -138,12 +120,11 @@ def main() -> None:
     source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
     texts = quality_texts.tuning() if arguments.tuning else quality_texts.testing()
     with tempfile.TemporaryDirectory() as scratch:
-        recipes = candidates(arguments.imatrix or calibrate(source, Path(scratch)), arguments.gptq)
+        recipes = candidates(arguments.imatrix or calibrate(source, Path(scratch)))
         judge, plain = Judge(source, texts, arguments.tokens), float("nan")
         print(f"| Model | MB | {' | '.join(texts)} | Mean KL | Share |\n|---|{'--:|' * (len(texts) + 3)}")
         for number, name in enumerate(name for name in recipes if re.search(arguments.only, name)):
-            output = Path(scratch) / str(number)
-            folder = gptq(source, output) if name == GPTQ else convert(source, **recipes[name], output=output)[0].output
+            folder = convert(source, **recipes[name], output=Path(scratch) / str(number))[0].output
             is_gguf = "target" in recipes[name]
             found = judge.divergence(
                 gguf_weights(folder, judge.model) if is_gguf else mlx_weights(folder, arguments.rounded)
