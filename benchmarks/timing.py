@@ -12,6 +12,8 @@ from threading import Event, Thread
 
 import psutil
 
+from convlib.build.local import flush
+
 Command = Sequence[object]
 CHUNK = 4 << 20
 
@@ -90,7 +92,7 @@ def io_only(sources: Sequence[Path], written: int, scratch: Path) -> float:
 
 def _flush_until(descriptor: int, done: Event) -> None:
     while not done.wait(0.01):
-        os.fsync(descriptor)
+        flush(descriptor)
 
 
 def read_all(paths: Sequence[Path]) -> None:

@@ -25,6 +25,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if hasattr(os, "posix_fadvise"):
+        # The next writes then reuse these pages, which is faster than fresh ones and evicts nobody's cache.
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 class _Order:
     """The state of one call of `run`."""
 
@@ -171,7 +178,7 @@ class LocalExecutor:
                 order.attention.clear()
                 done, order.unflushed = not order.open_streams, 0
                 for descriptor in () if order.error else order.descriptors.values():
-                    os.fsync(descriptor)
+                    flush(descriptor)
             except BaseException as error:
                 # The workers must be done with the descriptors before they are closed.
                 order.error = order.error or error
