@@ -1,5 +1,6 @@
 """Where faults become one line, and signals become an exit."""
 
+import gc
 import os
 import signal
 import sys
@@ -30,8 +31,10 @@ def one_line(text: object) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in str(text))
 
 
-def exit_on_signals() -> None:
-    """A build survives being killed at any point, so the quickest stop is also a safe one."""
+def own_the_process() -> None:
+    """For commands, not for a library call. A build survives a kill at any point, so signals exit at once."""
+    # A plan is a great many objects that live to the end, and looking among them for garbage takes seconds.
+    gc.set_threshold(200_000, 50)
 
     def stop(number: int, _: object) -> None:
         for undo in before_exit:

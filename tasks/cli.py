@@ -166,5 +166,5 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    boundary.exit_on_signals()
+    boundary.own_the_process()
     boundary.exit_now(run(sys.argv[1:]))

@@ -68,7 +68,7 @@ class RecipeLoader(DodoTaskLoader):
         planned = [each for name in wanted if _needs_plan(command, name) for each in catalogue.select(_subject(name))]
         if cmd.execute_tasks and planned:
             # Planning may wait for a source.
-            boundary.exit_on_signals()
+            boundary.own_the_process()
         run = Run([] if everything else list(dict.fromkeys(planned)), writing=cmd.execute_tasks)
         if cmd.execute_tasks:
             self._begin(run)

@@ -31,7 +31,7 @@ def whole(shape: Shape) -> Box:
 
 
 def extent(box: Box) -> Shape:
-    return tuple(stop - start for start, stop in box)
+    return tuple([stop - start for start, stop in box])
 
 
 def cut(array: np.ndarray, box: Box) -> np.ndarray:

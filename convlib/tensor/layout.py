@@ -69,6 +69,14 @@ def transpose(tensor: Tensor, axes: Sequence[int]) -> Tensor:
 class Reshape(Tensor):
     source: Tensor
 
+    @property
+    def _only_adds_an_axis(self) -> bool:
+        """As for each of thousands of stacked experts, which makes it worth a short way."""
+        return self.shape == (1, *self.source.shape)
+
+    def working_bytes(self, box: Box) -> int:
+        return 0 if self._only_adds_an_axis else super().working_bytes(box)
+
     @cached_property
     def _runs(self) -> list[tuple[slice, slice]]:
         return list(_equal_runs(self.source.shape, self.shape))
@@ -83,11 +91,15 @@ class Reshape(Tensor):
     def needs(self, box: Box) -> Needs:
         if not math.prod(extent(box)):
             return ()
+        if self._only_adds_an_axis:
+            return [(self.source, box[1:])]
         return [(self.source, tuple(bounds for inner, *_ in self._cover(box) for bounds in inner))]
 
     def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
         if not inputs:
             return tile.empty(extent(box), self.dtype)
+        if self._only_adds_an_axis:
+            return inputs[0][None]
         cover = list(self._cover(box))
         outer = tuple(bounds for *_, run in cover for bounds in run)
         flat = tile.contiguous(inputs[0]).reshape([math.prod(extent(inner)) for inner, *_ in cover])

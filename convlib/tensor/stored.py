@@ -41,12 +41,14 @@ class Stored(Tensor):
 
     def span(self, box: Box) -> tuple[int, int]:
         """From the box's first byte to just past its last, counted from the start of the tensor."""
-        first = sum(start * stride for (start, _), stride in zip(box, self.strides, strict=True))
-        last = sum((stop - 1) * stride for (_, stop), stride in zip(box, self.strides, strict=True))
-        return first, last + ITEM_SIZES[self.dtype]
+        first, last = 0, ITEM_SIZES[self.dtype]
+        for (start, stop), stride in zip(box, self.strides, strict=True):
+            first, last = first + start * stride, last + (stop - 1) * stride
+        return first, last
 
     def working_bytes(self, box: Box) -> int:
-        return super().working_bytes(box) + min(SPAN_BYTES, self.nbytes)
+        size, (first, last) = super().working_bytes(box), self.span(box)
+        return size if last - first == size else size + min(SPAN_BYTES, self.nbytes)
 
     def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
         result = tile.empty(extent(box), self.dtype)
