@@ -19,7 +19,12 @@ def line(row: Row) -> str:
     cells = [row.title, f"{row.ours.seconds:.2f} s", f"{row.ours.peak >> 20:,} MiB"]
     cells.append(f"{row.io_only:.2f} s" if row.io_only else "")
     if row.peer:
-        cells += [str(row.peer_name), f"{row.peer.seconds:.2f} s", f"{row.peer.peak >> 20:,} MiB"]
+        steps = row.peer.steps if len(row.peer.steps) == 2 else [row.peer.seconds]
+        cells += [
+            str(row.peer_name),
+            " + ".join(f"{step:.2f}" for step in steps) + " s",
+            f"{row.peer.peak >> 20:,} MiB",
+        ]
         cells.append(f"{row.peer.seconds / row.ours.seconds:.2f}x")
     return "| " + " | ".join([*cells, *[""] * (8 - len(cells))]) + " |"
 

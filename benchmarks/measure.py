@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,8 @@ def _median(prepare: Callable[[], None], run: Callable[[], Timing]) -> Timing:
     while len(timings) < (3 if timings and timings[0].seconds < SLOW else 1):
         prepare()
         timings.append(run())
-    return Timing(sorted(each.seconds for each in timings)[len(timings) // 2], max(each.peak for each in timings))
+    middle = sorted(timings, key=lambda each: each.seconds)[len(timings) // 2]
+    return replace(middle, peak=max(each.peak for each in timings))
 
 
 def _change_one_layer(adapter: Path) -> None:

@@ -12,7 +12,7 @@ from threading import Event, Thread
 
 import psutil
 
-from convlib.build.local import flush
+from convlib.build.pages import flush
 
 Command = Sequence[object]
 CHUNK = 4 << 20
@@ -23,13 +23,16 @@ class Timing:
     seconds: float
     peak: int
     """The largest resident size of the process tree, in bytes."""
+    steps: Sequence[float] = ()
+    """The seconds of each command."""
 
 
 def time_commands(commands: Sequence[Command], folder: Path, environment: Mapping[str, str]) -> Timing:
     """One after another, starting with nothing waiting to be written."""
     os.sync()
     timings = [_time_command(command, folder, environment) for command in commands]
-    return Timing(sum(each.seconds for each in timings), max(each.peak for each in timings))
+    steps = [each.seconds for each in timings]
+    return Timing(sum(steps), max(each.peak for each in timings), steps)
 
 
 def _time_command(command: Command, folder: Path, environment: Mapping[str, str]) -> Timing:

@@ -14,6 +14,7 @@ from convlib.build.digests import LeafDigest
 from convlib.build.executor import Cancelled, Write, Written
 from convlib.build.gate import MIB, MemoryGate, tile_budget
 from convlib.build.groups import Group, group_writes
+from convlib.build.pages import flush
 from convlib.errors import BadValues, ConvlibError
 from convlib.tensor.base import Box, Needs, Tensor, Tile, raw_bytes
 
@@ -23,13 +24,6 @@ FLUSH_BYTES = 48 * MIB
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def flush(descriptor: int) -> None:
-    os.fsync(descriptor)
-    if hasattr(os, "posix_fadvise"):
-        # The next writes then reuse these pages, which is faster than fresh ones and evicts nobody's cache.
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class _Order:

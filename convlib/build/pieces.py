@@ -11,10 +11,11 @@ from xxhash import xxh3_64_hexdigest
 
 from convlib.build import receipts
 from convlib.build.executor import Executor, Write, Written
+from convlib.build.pages import release
 from convlib.build.receipts import Input, Made, Receipt
 from convlib.build.segments import Segment
 from convlib.build.survey import FileState, place
-from convlib.files import LocalFile
+from convlib.files import CHUNK, LocalFile
 from convlib.tensor.stored import Stored
 
 _RECORDING = Lock()
@@ -95,8 +96,12 @@ def save_staged(file: FileState, label: str, made: Sequence[Made]) -> None:
 
 def take_sha256(file: FileState) -> None:
     if file.artifact.sha256 and not file.sha256:
-        with file.location.open("rb") as opened:
-            file.sha256 = hashlib.file_digest(opened, "sha256").hexdigest()
+        hasher, buffer = hashlib.sha256(), memoryview(bytearray(CHUNK))
+        with file.location.open("rb", buffering=0) as opened:
+            while count := opened.readinto(buffer):
+                hasher.update(buffer[:count])
+                release(opened.fileno(), opened.tell())
+        file.sha256 = hasher.hexdigest()
 
 
 def _record(segment: Segment, written: Written) -> Made:

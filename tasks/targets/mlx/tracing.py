@@ -4,8 +4,10 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Thread
 from typing import Any, NamedTuple
 
 import msgspec
@@ -118,6 +120,8 @@ def _installed() -> dict[str, Sequence[Any]]:
 def _run_child(request: str, architecture: str) -> bytes:
     import subprocess
 
+    # The kernels' loader takes 30 ms to import, and this process would only be waiting.
+    Thread(target=import_module, args=["llvmlite.binding"]).start()
     # -P keeps the working folder, which may be a model's with code in it, off the import path.
     command = [sys.executable, "-P", "-m", "convlib.tracer"]
     try:
