@@ -1,7 +1,6 @@
 """`python -m benchmarks [CASE...]` prints the matrix as Markdown."""
 
 import dataclasses
-import json
 import sys
 from argparse import ArgumentParser
 from fnmatch import fnmatchcase
@@ -38,11 +37,9 @@ def main() -> None:
     )
     parser.add_argument("--scripts", type=Path, help="holds meta_encoder_mlx.py and llm2vec_layer_gguf.py")
     parser.add_argument("--no-peers", action="store_true", help="time convlib and the I/O alone")
-    parser.add_argument("--json", type=Path, help="also add the rows to this file, for benchmarks.chart")
     flags = parser.parse_args()
     tools = Tools(flags.mlx_python.absolute(), flags.scripts and flags.scripts.absolute())
     bench = Bench(flags.work.absolute(), tools, not flags.no_peers)
-    rows = json.loads(flags.json.read_text()) if flags.json and flags.json.exists() else {}
     print(HEAD)
     for case in (case for case in CASES if any(fnmatchcase(case.name, pattern) for pattern in flags.cases)):
         try:
@@ -51,9 +48,6 @@ def main() -> None:
             print(f"{case.name} has no peer: {reason}", file=sys.stderr)
             row = bench.measure(dataclasses.replace(case, peer=None))
         print(line(row), flush=True)
-        if flags.json:
-            rows[case.name] = dataclasses.asdict(row)
-            flags.json.write_text(json.dumps(rows, indent=1))
 
 
 if __name__ == "__main__":

@@ -67,18 +67,18 @@ CASES = [
         "just installed",
     ),
     Case("mlx-x10", "43 GB (sparse) to MLX 4-bit", {"source": "llama-x10"}, FOUR_BIT, QUANTIZE),
-    Case("mlx-odd", "2.3 GB of F16 at odd widths to MLX 4-bit", {"source": "odd"}, FOUR_BIT, QUANTIZE),
-    Case("mlx-experts", "4.2 GB of experts to MLX 4-bit", {"source": "experts"}, FOUR_BIT, QUANTIZE),
+    Case("mlx-odd", "2.2 GB of F16 at odd widths to MLX 4-bit", {"source": "odd"}, FOUR_BIT, QUANTIZE),
+    Case("mlx-experts", "4.1 GB of experts to MLX 4-bit", {"source": "experts"}, FOUR_BIT, QUANTIZE),
     Case("mlx-many", "20,000 tensors of 64 KB to MLX 4-bit", {"source": "many"}, FOUR_BIT, QUANTIZE),
     Case(
         "muse",
-        "4.2 GB MetaEncoder to 4-bit and 8-bit",
+        "4.1 GB MetaEncoder to 4-bit and 8-bit",
         {"source": "muse"},
         {"bits": [4, 8]},
         peers.META_ENCODER,
         "doit",
     ),
-    Case("gpt-oss", "4.3 GB gpt-oss to MXFP4-Q4", {"source": "gpt-oss"}, FOUR_BIT, QUANTIZE),
+    Case("gpt-oss", "4.2 GB gpt-oss to MXFP4-Q4", {"source": "gpt-oss"}, FOUR_BIT, QUANTIZE),
     Case(
         "dequantize", "MLX 4-bit to 4.3 GB of BF16", {"source": "llama-4bit"}, {"target": "safetensors"}, mlx_lm("-d")
     ),
@@ -88,13 +88,13 @@ CASES = [
     Case(
         "llm2vec-layer", "the same, one adapter layer changed", BUNDLE, {"target": "llm2vec"}, None, "doit", "one layer"
     ),
-    Case("h3", "4.4 GB of H3 to 4-bit", {"source": "h3"}, {"target": "h3", "bits": 4}),
+    Case("h3", "4.3 GB of H3 to 4-bit", {"source": "h3"}, {"target": "h3", "bits": 4}),
     Case("dflash", "2.1 GB DFlash drafter to 4-bit", {"source": "dflash"}, {"target": "dflash", "bits": 4}),
     _gguf("gguf", "4.3 GB to GGUF Q4_K_M", "llama", "Q4_K_M"),
     _gguf("gguf-installed", "the same, first run after installing", "llama", "Q4_K_M", state="just installed"),
     _gguf("gguf-q8", "4.3 GB to GGUF Q8_0", "llama", "Q8_0", through="python"),
     _gguf("gguf-smollm", "SmolLM2-135M to GGUF Q4_K_M", "smollm", "Q4_K_M", through="doit"),
-    _gguf("gguf-odd", "2.3 GB of F16 at odd widths to GGUF Q5_K_M", "odd", "Q5_K_M"),
+    _gguf("gguf-odd", "2.2 GB of F16 at odd widths to GGUF Q5_K_M", "odd", "Q5_K_M"),
     Case(
         "inspect", "`inspect` of gpt-oss-120b (sparse)", {"source": "gpt-oss-120b"}, {}, peers.DOIT_VERSION, "inspect"
     ),

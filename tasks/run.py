@@ -110,6 +110,7 @@ class Run:
         for job in self.jobs:
             guards.refuse_foreign(job.output.folder, job.output.foreign, job.variant.settings.force)
         self.largest_tile()
+        guards.check_room(self.downloads, "Make room, or set `stream` to keep no copy of the source.")
         guards.check_room({**self.downloads, **{job.output.folder: job.output.disk_needed for job in self.jobs}})
 
     def build(self, piece: Piece) -> None:

@@ -49,7 +49,7 @@ def refuse_foreign(folder: Path, foreign: Sequence[str], force: bool) -> None:
         )
 
 
-def check_room(needs: Mapping[Path, int]) -> None:
+def check_room(needs: Mapping[Path, int], remedy: str = "Make room, or choose another output.") -> None:
     """Refuse if a disk lacks the bytes that the folders on it need together."""
     disks: dict[int, tuple[Path, int]] = {}
     for folder, size in needs.items():
@@ -58,9 +58,7 @@ def check_room(needs: Mapping[Path, int]) -> None:
         disks[device] = first, total + size
     for folder, size in disks.values():
         if size > (free := shutil.disk_usage(nearest_existing(folder)).free):
-            raise ConvlibError(
-                f"{folder} needs {size:,} bytes of disk, and {free:,} are free. Make room or go elsewhere."
-            )
+            raise ConvlibError(f"{folder} needs {size:,} bytes of disk, and {free:,} are free. {remedy}")
 
 
 def nearest_existing(path: Path) -> Path:

@@ -210,8 +210,6 @@ def transpose(typing: Any, square: Any) -> Any:
     return types.none(square), lower
 
 
-
-
 @intrinsic
 def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
     """`left * right + addend` with one rounding, on every machine."""

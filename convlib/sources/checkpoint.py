@@ -22,6 +22,10 @@ NOT_SIDE_FILES = (
 )
 SIDE_FOLDERS = ("additional_chat_templates",)
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapters.safetensors")
+USUAL_FILES = re.compile(
+    r"(\w+_)?config\.json|(tokenizer|spiece|vocab|merges|tekken|added_tokens|special_tokens_map|chat_template)\.\w+"
+    r"|quantization\.json|model_info\.json|additional_chat_templates/.*|(LICENSE|NOTICE|USE_POLICY|USAGE_POLICY)[\w.]*"
+)
 SHARD_NAME = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
 File = TypeVar("File", bound=SourceFile)
 
@@ -34,7 +38,9 @@ def is_side_file(path: str) -> bool:
 
 def one_file(name: str, listing: Mapping[str, File]) -> dict[str, File]:
     """The listing for a checkpoint of one file, which takes config and side files from its folder."""
-    beside = {path: file for path, file in listing.items() if is_side_file(path) or path == "config.json"}
+    # The folder may be Downloads, and the output may be published, so only a model's usual files go along.
+    usual = (path for path in listing if USUAL_FILES.fullmatch(path))
+    beside = {path: listing[path] for path in usual if is_side_file(path) or path == "config.json"}
     beside.pop(name, None)
     return beside | {name if name.endswith(PICKLES) else "model.safetensors": listing[name]}
 
