@@ -67,6 +67,9 @@ class SourceFile(ABC):
         """Announce reads within a range. A remote file fetches it once, and buffers it in `scratch` until the exit."""
         return nullcontext()
 
+    def read_ahead(self, offset: int, size: int) -> None:  # noqa: B027
+        """Start bringing a range from the disk, without waiting for it."""
+
     def wait_until_ready(self, cancelled: Event) -> None:  # noqa: B027
         """Block until reads can start, or `cancelled` is set."""
 
@@ -160,6 +163,15 @@ class LocalFile(SourceFile):
                 raise self._changed()
         finally:
             os.close(descriptor)
+
+    def read_ahead(self, offset: int, size: int) -> None:
+        # Linux forgets that reads are in order when the file is closed between them.
+        if hasattr(os, "posix_fadvise"):
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(descriptor)
 
     def check_unchanged(self) -> None:
         if not self.path.exists() or stamp(self.path.stat()) != self.seen:

@@ -17,6 +17,7 @@ from convlib.build.groups import Group, group_writes
 from convlib.build.pages import flush
 from convlib.errors import BadValues, ConvlibError
 from convlib.tensor.base import Box, Needs, Tensor, Tile, raw_bytes
+from convlib.tensor.stored import Stored
 
 # Flushing as we go keeps the disk busy during the arithmetic, and leaves little for a stop to wait on.
 FLUSH_BYTES = 48 * MIB
@@ -84,6 +85,7 @@ class _Stream:
             finally:
                 self._hashed += 1
                 self._turn.notify_all()
+        _read_ahead(tile)
         for write, data, offset in zip(self.group.writes, results, offsets, strict=True):
             while data:
                 count = os.pwrite(self.order.descriptors[write.file], data, offset)
@@ -112,6 +114,15 @@ class _Stream:
         offsets = self._offsets
         self._offsets = [offset + len(data) for offset, data in zip(offsets, results, strict=True)]
         return offsets
+
+
+def _read_ahead(tile: Tile) -> None:
+    """Have the disk fetch the next tiles while this one is written."""
+    for (leaf, box), values in tile.results.items():
+        if isinstance(leaf, Stored) and values.nbytes >= MIB // 2:
+            first, last = leaf.span(box)
+            if last - first == values.nbytes and last < leaf.nbytes:
+                leaf.file.read_ahead(leaf.offset + last, min(2 * values.nbytes, leaf.nbytes - last))
 
 
 class LocalExecutor:

@@ -50,7 +50,9 @@ def test_every_layout_and_type_converts(tmp_path, dtype, layout):
 def test_one_file_takes_the_config_beside_it_and_no_other_weights(tmp_path):
     original, source = make(tmp_path / "original"), make(tmp_path / "source", seed=1, shards=3)
     shutil.copy(original / "model.safetensors", source / "tuned.safetensors")
+    (source / "tax return.pdf").write_text("private")
     result = assert_converts_like(source / "tuned.safetensors", original, tmp_path)
+    assert not (result.output / "tax return.pdf").exists()
     assert json.loads((result.output / "config.json").read_text())["model_type"] == "toy"
 
 
