@@ -34,14 +34,15 @@ def speed_ups(page: str) -> list[tuple[str, str, float]]:
 def chart(rows: list[tuple[str, str, float]]) -> str:
     scale, height = BARS / rows[0][2], TOP + ROW * len(rows) + 28
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}"',
+        'font-family="sans-serif" font-size="13">',
         f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
-        '<text x="12" y="24" font-size="15" font-weight="bold">Times as fast as the peer: whole jobs on two cores</text>',
+        '<text x="12" y="24" font-weight="bold">Times as fast as the peer: whole jobs on two cores</text>',
     ]
-    for ratio in (1, 5):
-        x = LABELS + ratio * scale
+    for mark in (1, 5):
+        x = LABELS + mark * scale
         parts.append(f'<path d="M{x:.0f} {TOP - 4}V{height - 24}" stroke="#999" stroke-dasharray="3"/>')
-        parts.append(f'<text x="{x:.0f}" y="{height - 10}" text-anchor="middle" fill="#555">{ratio}x</text>')
+        parts.append(f'<text x="{x:.0f}" y="{height - 10}" text-anchor="middle" fill="#555">{mark}x</text>')
     for number, (job, peer, ratio) in enumerate(rows):
         y = TOP + number * ROW
         parts += [

@@ -69,7 +69,7 @@ def adapter_config(rank: int) -> dict[str, Any]:
 
 def adapter_shapes(base: Shapes, rank: int, prefix: str) -> Shapes:
     """A and B for every projection. `prefix` stands where the base's names have `model.`."""
-    pairs = {}
+    pairs: dict[str, tuple[int, ...]] = {}
     for name, shape in base.items():
         if name.endswith("_proj.weight"):
             module = prefix + name.removeprefix("model.").removesuffix(".weight")

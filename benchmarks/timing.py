@@ -60,7 +60,8 @@ def _watch(pid: int, ended: Event, peaks: list[int]) -> None:
         with contextlib.suppress(psutil.Error):
             # Finding children costs more than reading their sizes.
             if len(peaks) % 5 == 1:
-                tree = [root := psutil.Process(pid), *root.children(recursive=True)]
+                root = psutil.Process(pid)
+                tree = [root, *root.children(recursive=True)]
         peaks.append(sum(map(_resident, tree)))
 
 

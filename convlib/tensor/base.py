@@ -35,7 +35,8 @@ def extent(box: Box) -> Shape:
 
 
 def cut(array: np.ndarray, box: Box) -> np.ndarray:
-    return array[(*(slice(start, stop) for start, stop in box), ...)]
+    index: tuple[Any, ...] = (*(slice(start, stop) for start, stop in box), ...)
+    return array[index]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,7 +76,8 @@ class Tensor:
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        values = (getattr(self, name) for name in self.__match_args__[2:])
+        names: tuple[str, ...] = self.__match_args__
+        values = (getattr(self, name) for name in names[2:])
         items = (item for value in values for item in (value if isinstance(value, tuple) else (value,)))
         return tuple(item for item in items if isinstance(item, Tensor))
 

@@ -32,7 +32,7 @@ class Stored(Tensor):
         return xxh3_64_hexdigest(repr((self.shape, self.dtype)).encode())
 
     @property
-    def leaves(self) -> tuple[Any, ...]:  # type: ignore[override]
+    def leaves(self) -> tuple[Any, ...]:
         return (self,)
 
     @cached_property
