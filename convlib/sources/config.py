@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.model import Model
+from convlib.sources.tying import head_differs
 from convlib.tensor.dtypes import LONG_NAMES
 
 Config = Mapping[str, Any]
@@ -58,7 +59,10 @@ def with_text_setting(config: Config, key: str, value: Any) -> dict[str, Any]:
 
 def repaired_config(model: Model) -> dict[str, Any]:
     """The config, saying outright what mlx-lm and llama.cpp's converter would otherwise guess wrongly."""
-    return with_tying(with_classic_rope(model.config), model.tensors)
+    config = with_tying(with_classic_rope(model.config), model.tensors)
+    if text_config(config).get(TIED) and head_differs(model.tensors):
+        return with_text_setting(config, TIED, False)
+    return config
 
 
 def with_classic_rope(config: Config) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from convlib.errors import ConvlibError
 from convlib.model import Model
-from convlib.sources.adapters.changes import Change, Replacement
+from convlib.sources.adapters.changes import Change, NewRows, Replacement
 from convlib.sources.adapters.mlx_lm import mlx_lm_changes
 from convlib.sources.adapters.names import Names
 from convlib.sources.adapters.peft import peft_changes
 from convlib.sources.adapters.peft_config import FILE, PeftConfig
-from convlib.sources.adapters.tokenizer import with_adapters_tokenizer
+from convlib.sources.adapters.tokenizer import check_new_tokens_have_rows, with_adapters_tokenizer
 from convlib.sources.config import TIED, Config, with_text_setting
 from convlib.sources.location import HUB_ID
 from convlib.tensor.base import Tensor
@@ -24,12 +24,14 @@ RESCALED_BY_MLX = ("falcon_h1",)
 
 def merge_adapters(model: Model, adapters: Sequence[Model]) -> Model:
     """Each adapter comes from `open_model`, and is merged into the result of those before it."""
+    base = model
     for adapter in adapters:
         with blamed_on(adapter):
             names = Names(model)
             model = with_adapters_tokenizer(_changed(names, read_changes(names, adapter)), adapter)
         notes = (*model.notes, *adapter.notes, *_other_base(model, adapter))
         model = replace(model, packed=None, adapters=(*model.adapters, adapter), notes=notes)
+    check_new_tokens_have_rows(base, model)
     return model
 
 
@@ -101,6 +103,9 @@ def _changed(names: Names, changes: list[Change]) -> Model:
         elif change.name in twins:
             twin = twins[change.name]
             tensors[twin] = change.apply(tensors[twin]) if parted else tensors[change.name]
+        elif names.tied_in_config_alone and isinstance(change, NewRows) and change.name == embedding:
+            # PEFT goes by the config, and gives the head the trained rows too.
+            tensors[head] = change.apply(tensors[head])
     config = _with_vocabulary(names, tensors)
     if parted and config.get("is_encoder_decoder"):
         raise ConvlibError("It parts the tied embeddings of an encoder-decoder. Merge it with PEFT.")

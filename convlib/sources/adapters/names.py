@@ -3,19 +3,17 @@
 Keys follow the classes that were wrapped for training, so they often have a prefix more or fewer than the checkpoint.
 """
 
-import re
 from collections.abc import Iterable
 from functools import cached_property
 
 from convlib.errors import ConvlibError, some
 from convlib.model import Model
 from convlib.sources.config import TIED, text_config
+from convlib.sources.tying import embedding_and_head, head_differs
 
 WRAPPERS = {"base_model", "_orig_mod", "model", "language_model", "text_model", "transformer", "backbone"}
 # Modules that transformers renames on loading.
 RENAMED = {".block_sparse_moe.": ".mlp.", ".vision_tower.vision_model.": ".vision_tower."}
-EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|embeddings?|embed_in|shared)\.weight")
-HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 HAS_A_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -24,12 +22,13 @@ class Names:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.embedding = min(filter(EMBEDDING.fullmatch, model.tensors), key=_depth, default=None)
-        self.head = min(filter(HEAD.fullmatch, model.tensors), key=_depth, default=None)
+        self.embedding, self.head = embedding_and_head(model.tensors)
         stated = text_config(model.config).get(TIED)
         architectures = model.config.get("architectures")
         predicts = not architectures or any(ending in str(architectures) for ending in HAS_A_HEAD)
-        self.tied = bool(self.embedding and (stated if self.head else stated is not False and predicts))
+        self.tied_in_config_alone = bool(stated) and head_differs(model.tensors)
+        tied = stated and not self.tied_in_config_alone if self.head else stated is not False and predicts
+        self.tied = bool(self.embedding and tied)
         if self.tied and not self.head:
             nested = str(self.embedding).startswith("language_model.model.")
             self.head = "language_model.lm_head.weight" if nested else "lm_head.weight"
@@ -66,7 +65,3 @@ class Names:
         while len(parts) > 1 and (parts[0] in WRAPPERS or parts[0] == self.model.config.get("model_type")):
             del parts[0]
         return ".".join(parts)
-
-
-def _depth(name: str) -> tuple[int, str]:
-    return name.count("."), name

@@ -9,10 +9,11 @@ from xxhash import xxh3_64_hexdigest
 
 from convlib.artifact import json_bytes
 from convlib.cache import remembered
-from convlib.errors import ConvlibError
+from convlib.errors import ConvlibError, some
 from convlib.files import SourceFile
 from convlib.model import Model
 from convlib.sources.config import chat_templates, setting, text_config, with_text_setting
+from convlib.sources.tying import embedding_and_head
 
 Files = Mapping[str, SourceFile]
 
@@ -56,6 +57,29 @@ def with_adapters_tokenizer(model: Model, adapter: Model) -> Model:
     result = replace(model, files=dict(sorted(files.items())), notes=(*model.notes, note))
     token = special_token(own, "eos_token")
     return _ending_at(result, token) if token and token != special_token(model.files, "eos_token") else result
+
+
+def check_new_tokens_have_rows(base: Model, merged: Model) -> None:
+    """MLX reads past the end of an embedding without a word. A padding token is never looked up."""
+    embedding, _ = embedding_and_head(merged.tensors)
+    file, original = (model.files.get("tokenizer.json") for model in (merged, base))
+    if not embedding or not file or not original or file is original:
+        return
+    rows = (merged.tensors[embedding].shape or (0,))[0]
+    if beyond := _tokens_from(file, rows):
+        excused = {special_token(merged.files, "pad_token"), *_tokens_from(original, rows)}
+        if tokens := [f"{token!r:.40}" for token in beyond if token not in excused]:
+            raise ConvlibError(
+                f"The embedding has {rows:,} rows, and none for the adapter's tokens {some(tokens)}. "
+                "Save the adapter with save_embedding_layers=True, or take the tokenizer out of its folder."
+            )
+
+
+def _tokens_from(file: SourceFile, first: int) -> list[str]:
+    def look_up() -> bytes:
+        return json.dumps([token for token, id in _ids(file).items() if type(id) is int and id >= first]).encode()
+
+    return json.loads(remembered("tokens-from", (file.identity, first), look_up) if file.identity else look_up())
 
 
 def special_token(files: Files, key: str) -> str | None:

@@ -1,6 +1,7 @@
 """The `mlx` target: the tensors that `mlx_lm.convert` or `mlx_vlm.convert` would write, for any model they load."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -11,6 +12,7 @@ from convlib.formats.shards import INDEX, sharded
 from convlib.model import Model
 from convlib.sources.config import repaired_config, text_config, with_dtype, with_text_setting
 from convlib.sources.layouts import mlx_layout
+from convlib.sources.tying import embedding_and_head, head_differs
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
 from convlib.tasks.targets.mlx.card import CARD, model_card
@@ -53,22 +55,25 @@ class Mlx(Target):
     def plan(self, model: Model, options: MlxOptions) -> Plan:
         if not model.config:
             raise ConvlibError(f"{model.origin.name} has no config.json, which MLX needs. Put it beside the weights.")
+        config = _repaired(model)
         loaded = load(
-            _repaired(model),
+            config,
             mlx_layout(model).tensors,
             options.loader,
             dtype=options.dtype,
             encoding=options.encoding,
             preset=options.preset,
         )
+        _check_head_is_kept(model, loaded)
         quantized = _quantized(model, loaded, options)
         usage = USAGE[loaded.loader]
+        config |= _stop_ids(model) if loaded.loader == "mlx-lm" else {}
         totals = {"total_parameters": sum(tensor.size for tensor in loaded.tensors.values())}
         artifacts = [
             *sharded(quantized.tensors, options.shard_size, {"format": "mlx"}, totals),
             *side_files(model, CARD),
             Artifact(CARD, [model_card(model, _recipe(options), quantized.encodings, usage)]),
-            json_artifact("config.json", _config(model, options, loaded, quantized), last=True),
+            json_artifact("config.json", _config(config, options, loaded, quantized), last=True),
         ]
         dropped = [f"Left out, since {loaded.loader} does not load them: {some(loaded.unused)}."]
         return Plan(
@@ -89,6 +94,15 @@ def _repaired(model: Model) -> dict[str, Any]:
     return config
 
 
+def _check_head_is_kept(model: Model, loaded: Loaded) -> None:
+    _, head = embedding_and_head(model.tensors)
+    if head in loaded.unused and head_differs(model.tensors):
+        raise ConvlibError(
+            f"{head} differs from the embedding, which {loaded.loader} always uses in its place for "
+            f"{model.config['model_type']}. Choose another target, or train with the two tied."
+        )
+
+
 def _quantized(model: Model, loaded: Loaded, options: MlxOptions) -> Quantized:
     # gpt-oss's experts were trained in MXFP4. Any other encoding would only lose, and mlx-lm keeps them too.
     weights = {path: loaded.tensors[f"{path}.weight"] for path in loaded.modules}
@@ -106,8 +120,18 @@ def _quantized(model: Model, loaded: Loaded, options: MlxOptions) -> Quantized:
     return quantized
 
 
-def _config(model: Model, options: MlxOptions, loaded: Loaded, quantized: Quantized) -> dict[str, Any]:
-    config = _repaired(model) | quantized.config
+def _stop_ids(model: Model) -> dict[str, Any]:
+    """mlx_lm.convert moves these into config.json, for programs that read no other file."""
+    file = model.files.get("generation_config.json")
+    # It passes over a file that does not parse, too.
+    with suppress(ConvlibError):
+        if file and (ids := file.read_json().get("eos_token_id")):
+            return {"eos_token_id": ids}
+    return {}
+
+
+def _config(config: dict[str, Any], options: MlxOptions, loaded: Loaded, quantized: Quantized) -> dict[str, Any]:
+    config = config | quantized.config
     config.pop("_name_or_path", None)
     if options.dtype:
         config = with_dtype(config, SHORT_NAMES[options.dtype])

@@ -88,6 +88,7 @@ def test_rope_parameters_and_an_unstated_head_give_the_logits_of_transformers(tm
 def test_tensors_that_the_loader_drops_are_named(tmp_path):
     config = llama_config()
     weights = random_weights(llama_shapes(config))
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
     source = save_checkpoint(tmp_path / "source", weights, config | {"tie_word_embeddings": True})
     (result,) = convert(source, output=tmp_path / "out")
     assert result.notes == ["Left out, since mlx-lm does not load them: lm_head.weight."]
