@@ -20,7 +20,7 @@ NOT_SIDE_FILES = (
     *(".safetensors", ".index.json", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".npz", ".tflite"),
     *(*IN_PROGRESS, ".lock"),
 )
-SIDE_FOLDERS = ("additional_chat_templates",)
+SIDE_FOLDERS = ("additional_chat_templates", "1_Pooling")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapters.safetensors")
 USUAL_FILES = re.compile(
     r"(\w+_)?config\.json|(tokenizer|spiece|vocab|merges|tekken|added_tokens|special_tokens_map|chat_template)\.\w+"

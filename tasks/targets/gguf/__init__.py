@@ -8,6 +8,7 @@ from convlib.formats.gguf import Value, f32, scalar, string
 from convlib.model import Model
 from convlib.sources.layouts import hugging_face_layout
 from convlib.tasks.target import Target
+from convlib.tasks.targets.gguf.pooling import pooling_keys
 from convlib.tasks.targets.gguf.quantizing import Quantizing, quantize, variants
 from convlib.tasks.targets.gguf.splits import gguf_files
 from convlib.tasks.targets.gguf.translate import translate
@@ -30,6 +31,7 @@ class Gguf(Target):
         translation = translate(model)
         vocabulary = read_vocabulary(model, translation.vocabulary_size)
         quantized = quantize(translation.weights, options, translation.traits, translation.source_names)
+        pooling, pooling_notes = pooling_keys(model.files, translation.traits.architecture)
         name = model.origin.name.rpartition("/")[2].removesuffix(".safetensors")
         metadata = {
             "general.architecture": string(translation.traits.architecture),
@@ -38,16 +40,15 @@ class Gguf(Target):
             **_sampling_keys(model),
             **quantized.metadata,
             **translation.metadata,
+            **pooling,
             **vocabulary.metadata,
             **template_keys(model.files),
         }
         stem = (re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "model") + f"-{quantized.preset}"
         files = gguf_files(stem, metadata, quantized.tensors, translation.weights, options.shard_size)
-        notes = [*translation.notes, *vocabulary.notes, *quantized.notes]
+        notes = [*translation.notes, *vocabulary.notes, *quantized.notes, *pooling_notes]
         if len(files) > MANY_SPLITS:
             notes.append(f"llama.cpp keeps all {len(files):,} splits open. Raise `shard_size`, or `ulimit -n`.")
-        if "modules.json" in model.files:
-            notes.append("The sentence-transformers pooling is not recorded. Give llama.cpp its --pooling flag.")
         return Plan(
             files,
             provenance={"architecture": translation.traits.architecture, "quant": quantized.preset},

@@ -36,6 +36,9 @@ class Quantizing(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.imatrix and not (self.quant or self.rules):
             raise ConvlibError("An imatrix guides quantizing, and nothing is quantized. Set `quant`, such as Q4_K_M.")
+        kept = SHORT_NAMES[self.dtype] if self.dtype else None
+        if kept and self.quant and not self.rules and all(each in FLOATS and each != kept for each in self.quant):
+            raise ConvlibError(f"quant = {self.quant[0]} and dtype = {self.dtype} disagree. Leave out one of them.")
         for rule in self.rules:
             _rule_type(rule)
 
