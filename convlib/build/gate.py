@@ -12,8 +12,7 @@ MIB = 1 << 20
 DEFAULT_MEMORY = 512 * MIB
 # Python, the plan, Numba with its kernels, and read-ahead.
 RESERVED = 320 * MIB
-LEAST_BUDGET = 16 * MIB
-LEAST_MEMORY = 256 * MIB
+LEAST_MEMORY = RESERVED + 64 * MIB
 # Larger work mostly allocates for itself, so an arena would count twice.
 LARGEST_ARENA = 64 * MIB
 
@@ -21,8 +20,10 @@ LARGEST_ARENA = 64 * MIB
 def tile_budget(memory: int) -> int:
     """What tiles may take of a cap on the whole process."""
     if memory < LEAST_MEMORY:
-        raise ConvlibError(f"memory is {memory:,} bytes, but Python and the kernels need more. Give at least 256M.")
-    return max(memory - RESERVED, LEAST_BUDGET)
+        raise ConvlibError(
+            f"memory is {memory:,} bytes, but Python and the kernels need more. Give at least {LEAST_MEMORY // MIB}M."
+        )
+    return memory - RESERVED
 
 
 class MemoryGate:

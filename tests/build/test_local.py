@@ -67,7 +67,7 @@ def test_variants_and_their_digests_come_from_one_read(tmp_path, monkeypatch):
 def test_tiles_shrink_to_the_budget_and_one_that_cannot_is_refused(tmp_path):
     leaf = stored(tmp_path / "source", np.zeros((512, 1024), np.float32))
     writes = [Write(tmp_path, 0, "wide", part) for part in encode(leaf, mlx_encoding(bits=4))]
-    assert group_writes(writes, 3 * MIB)[0].weight <= 3 * MIB < group_writes(writes, 64 * MIB)[0].weight
+    assert group_writes(writes, MIB)[0].weight <= MIB < group_writes(writes, 64 * MIB)[0].weight
     with pytest.raises(ConvlibError, match="wide cannot be computed in smaller tiles"):
         group_writes(writes, 1000)
 
@@ -87,7 +87,7 @@ def test_the_gate_holds_a_tile_back_until_there_is_room():
 
 
 def test_a_tensor_larger_than_the_cap_converts_under_it(tmp_path):
-    weight = Stored((40_000, 4096), "BF16", None, 0, "weight")
+    weight = Stored((50_000, 4096), "BF16", None, 0, "weight")
     header = file_parts({"weight": weight}, {})[0]
     source = tmp_path / "model.safetensors"
     source.write_bytes(header)
@@ -98,7 +98,7 @@ def test_a_tensor_larger_than_the_cap_converts_under_it(tmp_path):
         "--dtype",
         "float16",
         "--memory",
-        "300M",
+        "384M",
         "--jobs",
         "64",
         "-o",
@@ -109,5 +109,5 @@ def test_a_tensor_larger_than_the_cap_converts_under_it(tmp_path):
         peak = max(peak, process.memory_info().rss)
         time.sleep(0.005)
     assert process.returncode == 0
-    assert 30 * MIB < peak <= 300 * MIB < weight.nbytes
+    assert 30 * MIB < peak <= 384 * MIB < weight.nbytes
     (tmp_path / "out/model.safetensors").unlink()

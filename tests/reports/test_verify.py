@@ -274,14 +274,14 @@ def test_awkward_but_honest_weights_raise_no_alarm(llama, tmp_path, dtype):
 
 
 def test_a_tensor_larger_than_the_cap_is_verified_within_it(tmp_path):
-    shapes = {"blocks.0.mlp.fc1.weight": (20480, 8192)}
+    shapes = {"blocks.0.mlp.fc1.weight": (26624, 8192)}
     write_checkpoint(tmp_path / "source", h3.config(), shapes, sparse=True)
     output = convert(tmp_path / "source", target="h3", output=tmp_path / "out", bits=2)[0].output
     # A child's peak starts at its parent's size, so a small process stands in between.
     launcher = "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); print(resource.getrusage(-1).ru_maxrss)"
-    printed = run("python", "-c", launcher, *command("convlib", "verify", output, "--memory", "256M"))
+    printed = run("python", "-c", launcher, *command("convlib", "verify", output, "--memory", "384M"))
     assert "agrees with the source" in printed
-    assert int(printed.split()[-1]) * (1 if sys.platform == "darwin" else 1024) < 256 << 20
+    assert int(printed.split()[-1]) * (1 if sys.platform == "darwin" else 1024) < 384 << 20
 
 
 def test_each_adapters_surviving_share(llama, tmp_path):
