@@ -4,9 +4,9 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 from convlib.errors import ConvlibError
 
@@ -29,6 +29,33 @@ def system_faults() -> Iterator[None]:
 def one_line(text: object) -> str:
     """Names from files may hold anything, and must not steer the terminal."""
     return "".join(letter if letter.isprintable() else " " for letter in str(text))
+
+
+class _Unheard:
+    """A stream that drops what nobody reads any more."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(BrokenPipeError):
+            self._stream.write(text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def flush(self) -> None:
+        with suppress(BrokenPipeError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def outlast_the_reader() -> None:
+    """After `| head` has ended, a command still finishes its work and exits with its own status."""
+    sys.stdout = _Unheard(sys.stdout)
 
 
 def own_the_process() -> None:

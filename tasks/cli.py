@@ -67,8 +67,13 @@ def convert(arguments: Sequence[str]) -> int:
         add_peer_flags(parser)
     flags = parser.read(arguments, f" for the {name} target")
     keys = {key: value for key, value in vars(flags).items() if key in known}
-    keys |= {"source": flags.place} if flags.place else {}
+    if flags.place and keys.setdefault("source", flags.place) != flags.place:
+        raise ConvlibError("source is given twice, as SOURCE and as --source. Keep one.")
     keys = with_peer_keys(keys, flags) if name == "mlx" else keys
+    for key, values in keys.items():
+        if "source" not in keys and isinstance(values, list) and len(values) > 1 and key not in OTHER_FLAGS:
+            flag = f"--{key.replace('_', '-')}"
+            raise ConvlibError(f"There is no source: {flag} took {values[-1]!r} as a value. Put SOURCE before {flag}.")
     return _run(Recipe("", given(keys, Path.cwd()), Path.cwd()).variants(), flags.dry_run)
 
 
@@ -167,4 +172,5 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     boundary.own_the_process()
+    boundary.outlast_the_reader()
     boundary.exit_now(run(sys.argv[1:]))

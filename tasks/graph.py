@@ -12,7 +12,7 @@ from doit.task import Task
 
 from convlib.build import folder
 from convlib.build.executor import Cancelled
-from convlib.errors import ConvlibError
+from convlib.errors import ConvlibError, some
 from convlib.tasks.boundary import one_line, system_faults
 from convlib.tasks.recipes import Variant
 from convlib.tasks.run import Job, Run
@@ -52,7 +52,7 @@ class BuildTask(Task):
                 folder.forget(output, self.file)
 
     def clean(self, outstream: Any, dryrun: bool) -> None:
-        for output in self.folders:
+        for output in filter(Path.is_dir, self.folders):
             outstream.write(f"{self.name} - removing what convlib wrote in {output / (self.file or '')}\n")
             with as_doit_error():
                 outstream.writelines(f"{note}\n" for note in (() if dryrun else folder.clean(output, self.file)))
@@ -97,6 +97,17 @@ def describe(variant: Variant) -> str:
 def unplanned_task(variant: Variant) -> BuildTask:
     """For `list`, `clean` and `forget`, which must work without the source."""
     return BuildTask(f"convert:{variant.name}", None, [variant.folder], doc=describe(variant))
+
+
+def recipe_task(name: str, members: Sequence[Task], folders: Sequence[Path]) -> BuildTask:
+    """Stands for a recipe's variants, and is up to date when they all are."""
+
+    def reason() -> str:
+        stale = [task.name for task in members if not (task.uptodate and all(check() for check, *_ in task.uptodate))]
+        return f"{some(stale)} must run" if stale else ""
+
+    names = [task.name for task in members]
+    return BuildTask(name, None, folders, task_dep=names, doc=some(names), uptodate=[Fresh(reason)])
 
 
 def job_tasks(run: Run, job: Job) -> Iterator[BuildTask]:

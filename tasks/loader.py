@@ -13,9 +13,9 @@ from doit.cmd_base import DodoTaskLoader
 from doit.task import Task
 
 from convlib.build.receipts import STATE
-from convlib.errors import ConvlibError, some, unknown
+from convlib.errors import ConvlibError, unknown
 from convlib.tasks import boundary
-from convlib.tasks.graph import BuildTask, action, as_doit_error, job_tasks, unplanned_task
+from convlib.tasks.graph import BuildTask, action, as_doit_error, job_tasks, recipe_task, unplanned_task
 from convlib.tasks.keys import Given, Settings, declared
 from convlib.tasks.recipes import RECIPES, Recipe, Variant, given, read_recipes
 from convlib.tasks.reporter import Reporter
@@ -30,6 +30,7 @@ class RecipeLoader(DodoTaskLoader):
         # doit moves to dodo.py's folder. Paths on the command line start where the user is.
         self._typed_in = Path.cwd()
         self._options = opt_values
+        boundary.outlast_the_reader()
         self._reporter = Reporter(sys.stdout)
         super().setup(opt_values)
 
@@ -39,6 +40,7 @@ class RecipeLoader(DodoTaskLoader):
         return ours | super().load_doit_config()
 
     def load_tasks(self, cmd: Any, pos_args: Sequence[str]) -> list[Task]:
+        cmd.outstream = sys.stdout
         own = super().load_tasks(cmd, pos_args)
         with as_doit_error():
             tasks = self._recipe_tasks(cmd, own)
@@ -58,6 +60,7 @@ class RecipeLoader(DodoTaskLoader):
             raise ConvlibError(
                 f"Name a task, such as convert:{next(iter(recipes), 'NAME')}. `doit list` shows them all."
             )
+        _check_names(command, selected, recipes, own)
         catalogue = Catalogue(recipes, self._overrides(recipes, own))
         wanted = _wanted(selected, own)
         # Other tasks of dodo.py may depend on recipes, and doit wants every dependency to exist.
@@ -76,12 +79,12 @@ class RecipeLoader(DodoTaskLoader):
         if everything and command == "list" and (self._options["subtasks"] or self._options["status"]):
             tasks |= {task.name: task for task in _tasks_at_hand(catalogue)}
         for name in names:
-            for task in _named_tasks(catalogue, name):
+            for task in _named_tasks(catalogue, name, tasks):
                 tasks.setdefault(task.name, task)
         if not own or command == "info":
             known = [*tasks, *(task.name for task in own)]
             for name in selected:
-                if name not in known and "*" not in name:
+                if name not in known and not fnmatch.filter(known, name):
                     raise unknown("task", name, [*known, *(f"{verb}:{recipe}" for recipe in recipes for verb in VERBS)])
         return list(tasks.values())
 
@@ -106,6 +109,26 @@ class RecipeLoader(DodoTaskLoader):
 def _is_ours(name: str) -> bool:
     verb, _, subject = name.partition(":")
     return verb in VERBS and bool(subject)
+
+
+def _check_names(command: str, selected: Sequence[str], recipes: Mapping[str, Recipe], own: Sequence[Task]) -> None:
+    """Refuse the usual slips before anything is planned, staged or downloaded."""
+    for name in selected:
+        if "*" in name and command not in ("run", "clean"):
+            raise ConvlibError(f"`doit {command}` takes no wildcard. Name a task; `doit list` shows them all.")
+        if command == "ignore" and name.startswith("convert:"):
+            # `forget` works without a plan, so it could not find the files' tasks to undo this.
+            raise ConvlibError("`doit ignore` does not apply to recipes. Only those that you name are built.")
+        # Other tasks may have any name, and flags of their own.
+        if own or _is_ours(name):
+            continue
+        if name.startswith("-"):
+            raise ConvlibError(
+                f"{name} is no task. doit's flags go before the task, keys are typed as KEY=VALUE, "
+                "and a dry run is `convlib build NAME --dry-run`."
+            )
+        verbs = VERBS if ":" in name else ("convert",)
+        raise unknown("task", name, [f"{verb}:{recipe}" for recipe in recipes for verb in verbs])
 
 
 def _subject(name: str) -> str:
@@ -139,7 +162,8 @@ def _tasks_at_hand(catalogue: Catalogue) -> Iterator[Task]:
                 yield from job_tasks(run, run.jobs[0])
 
 
-def _named_tasks(catalogue: Catalogue, name: str) -> Iterator[Task]:
+def _named_tasks(catalogue: Catalogue, name: str, tasks: Mapping[str, Task]) -> Iterator[Task]:
+    """The caller adds each to `tasks`, unless a planned one of that name is there."""
     verb, subject = name.split(":")[:2]
     variants = catalogue.select(subject)
     if verb == "inspect":
@@ -158,7 +182,7 @@ def _named_tasks(catalogue: Catalogue, name: str) -> Iterator[Task]:
     members = [f"{verb}:{variant.name}" for variant in variants]
     if f"{verb}:{subject}" not in members and "*" not in subject:
         folders = [variant.folder for variant in variants] if verb == "convert" else []
-        yield BuildTask(f"{verb}:{subject}", None, folders, task_dep=members, doc=some(members))
+        yield recipe_task(f"{verb}:{subject}", [tasks[member] for member in members], folders)
 
 
 def _inspect(variant: Variant) -> None:

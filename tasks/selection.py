@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from convlib.errors import ConvlibError, unknown
 from convlib.tasks.keys import Given, Key, declared
-from convlib.tasks.recipes import Recipe, Variant
+from convlib.tasks.recipes import RECIPES, Recipe, Variant
 
 
 class Catalogue:
@@ -26,6 +26,8 @@ class Catalogue:
         return self._variants[recipe]
 
     def select(self, name: str) -> list[Variant]:
+        if not self.recipes:
+            raise ConvlibError(f"{RECIPES} has no recipe yet. Add a [name] table with a `source`.")
         if name in self.recipes:
             return self.variants(name)
         if "*" in name:

@@ -47,6 +47,8 @@ def test_the_peers_flags_mean_what_ours_do(here, peer, ours):
         ("convert model --to gguf --bits 4", "for the gguf target"),
         ("convert model --bits", "expected at least one"),
         ("convert", "`source` is missing"),
+        ("convert --bits 4 model", "Put SOURCE before --bits"),
+        ("convert model --source other", "given twice"),
         ("convert model other", "nexpected argument"),
         ("convert model --q-bits 8", "only with -q"),
         ("convert model -q -d", "Keep one"),

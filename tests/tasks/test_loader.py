@@ -1,10 +1,12 @@
 """doit's own commands, on a project with a recipe."""
 
+import os
 import shutil
+import subprocess
 
 import pytest
 
-from tests.support.builds import contents, make_project, rewritten, run, stamps
+from tests.support.builds import command, contents, make_project, rewritten, run, stamps
 from tests.support.models import llama_config, make_llama, save_checkpoint
 
 RECIPES = """
@@ -38,11 +40,13 @@ def test_convert_info_forget_and_clean_tell_the_truth(doit, tmp_path):
     assert "out/tiny-4bit: built" in printed and "out/tiny-8bit: built" in printed and "mlx_lm" in printed
     assert "\x1b" not in printed
     assert "up-to-date" in doit("info", "convert:tiny-4bit")
+    assert "up-to-date" in doit("info", "convert:tiny")
     assert "up to date" in doit("convert:tiny-4bit")
 
     doit.weights[edited] = -doit.weights[edited]
     save_checkpoint(tmp_path / "model", doit.weights, llama_config(torch_dtype="bfloat16"))
     assert f"{edited} changed" in doit("info", "convert:tiny-4bit", status=1)
+    assert "convert:tiny-4bit, convert:tiny-8bit must run" in doit("info", "convert:tiny", status=1)
     statuses = [
         line.split()[:2] for line in doit("list", "--all", "-s").splitlines() if "convert:tiny-4bit:model-" in line
     ]
@@ -62,6 +66,17 @@ def test_convert_info_forget_and_clean_tell_the_truth(doit, tmp_path):
     assert contents(output) == whole
     doit("clean", "convert:tiny")
     assert not list((tmp_path / "out").iterdir())
+    assert "removing" not in doit("clean", "convert:tiny")
+
+
+@pytest.mark.parametrize("words", ["doit convert:tiny-4bit", "convlib build tiny-4bit", "doit list"])
+def test_a_closed_pipe_stops_nothing(doit, tmp_path, words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(command(*words.split()), cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert (tmp_path / "out/tiny-4bit/config.json").exists() == ("tiny" in words)
 
 
 def test_every_interface_gives_the_same_bytes(doit, tmp_path):
@@ -80,13 +95,23 @@ def test_every_interface_gives_the_same_bytes(doit, tmp_path):
         (["convert:tiny", "bitz=4"], "Did you mean 'bits'"),
         (["convert:tiny", "output=same"], "would both go to"),
         (["convert:far-away"], "/nowhere does not exist"),
-        (["convert:tiny", "memory=10M"], "at least 256M"),
+        (["convert:tiny", "memory=256M"], "at least 384M"),
+        (["info", "convert:tiny-4*"], "takes no wildcard"),
+        (["tiny"], "Choose from: convert:tiny, convert:far-away."),
+        (["tiny*"], "Unknown task"),
+        (["convert:tiny", "--dry-run"], "convlib build NAME --dry-run"),
+        (["ignore", "convert:tiny-4bit"], "does not apply"),
         ([], "Name a task"),
     ],
 )
 def test_a_mistake_gets_one_line(doit, tmp_path, arguments, message):
     assert message in doit(*arguments, status=None)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_empty_recipe_file_is_named(doit, tmp_path):
+    (tmp_path / "recipes.toml").write_text("")
+    assert "recipes.toml has no recipe yet" in doit("convert:tiny", status=None)
 
 
 def test_a_failing_task_gets_one_line(doit, tmp_path):
