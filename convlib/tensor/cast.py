@@ -1,6 +1,6 @@
 """Changing a tensor's element type."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,3 +37,7 @@ class Cast(Tensor):
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
     return tensor if tensor.dtype == dtype else Cast(tensor.shape, dtype, tensor)
+
+
+def cast_floats(tensors: Mapping[str, Tensor], dtype: str) -> dict[str, Tensor]:
+    return {name: cast(tensor, dtype) if tensor.dtype in FLOATS else tensor for name, tensor in tensors.items()}

@@ -21,8 +21,8 @@ from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
 from convlib.tasks.targets.mlx.quantizing import QuantizingOptions, quantize, variants_by_bits
 from convlib.tensor.base import Shape, Tensor
-from convlib.tensor.cast import cast
-from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
+from convlib.tensor.cast import cast_floats
+from convlib.tensor.dtypes import SHORT_NAMES
 
 INFO = "model_info.json"
 UNKNOWN = "unknown"
@@ -68,7 +68,7 @@ class DFlash(Target):
         shapes = _checked_shapes(config, tensors)
         if options.dtype:
             dtype = SHORT_NAMES[options.dtype]
-            tensors |= {name: cast(tensor, dtype) for name, tensor in tensors.items() if tensor.dtype in FLOATS}
+            tensors = cast_floats(tensors, dtype)
             config = with_dtype(config, dtype)
         linears = {name.removesuffix(".weight"): True for name, shape in shapes.items() if len(shape) == 2}
         result = quantize(model, tensors, linears, options)

@@ -19,7 +19,7 @@ from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
 from convlib.tasks.targets.mlx.quantizing import QuantizingOptions, quantize, variants_by_bits
 from convlib.tensor.base import Tensor
-from convlib.tensor.cast import cast
+from convlib.tensor.cast import cast_floats
 from convlib.tensor.dtypes import SHORT_NAMES
 from convlib.tensor.layout import swap_row_groups
 
@@ -58,7 +58,7 @@ class H3(Target):
         halves = {name: tensor for name, tensor in model.tensors.items() if tensor.dtype in HALVES}
         tensors, config = dict(model.tensors), dict(model.config)
         if options.dtype:
-            tensors |= {name: cast(tensor, SHORT_NAMES[options.dtype]) for name, tensor in halves.items()}
+            tensors |= cast_floats(halves, SHORT_NAMES[options.dtype])
             config = with_dtype(config, SHORT_NAMES[options.dtype])
         linears = [name.removesuffix(".weight") for name, tensor in halves.items() if _is_matrix(name, tensor)]
 

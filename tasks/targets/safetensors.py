@@ -7,8 +7,8 @@ from convlib.sources.config import repaired_config, with_dtype
 from convlib.sources.layouts import hugging_face_layout
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Options, Target
-from convlib.tensor.cast import cast
-from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
+from convlib.tensor.cast import cast_floats
+from convlib.tensor.dtypes import SHORT_NAMES
 
 
 class Safetensors(Target):
@@ -17,7 +17,7 @@ class Safetensors(Target):
         tensors, config = dict(restored.tensors), repaired_config(restored)
         if options.dtype:
             dtype = SHORT_NAMES[options.dtype]
-            tensors |= {name: cast(tensor, dtype) for name, tensor in tensors.items() if tensor.dtype in FLOATS}
+            tensors = cast_floats(tensors, dtype)
             config = with_dtype(config, dtype)
         totals = {"total_parameters": sum(tensor.size for tensor in tensors.values())}
         # Without a config, weights that MLX saved keep their layout, and must go on saying so.

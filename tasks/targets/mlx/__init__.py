@@ -96,7 +96,8 @@ def _repaired(model: Model) -> dict[str, Any]:
 
 def _check_head_is_kept(model: Model, loaded: Loaded) -> None:
     _, head = embedding_and_head(model.tensors)
-    if head in loaded.unused and head_differs(model.tensors):
+    # mlx-vlm also loads embedding models, which drop the head because they need none.
+    if loaded.loader == "mlx-lm" and head in loaded.unused and head_differs(model.tensors):
         raise ConvlibError(
             f"{head} differs from the embedding, which {loaded.loader} always uses in its place for "
             f"{model.config['model_type']}. Choose another target, or train with the two tied."

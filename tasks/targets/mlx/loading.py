@@ -10,7 +10,7 @@ from convlib.tasks.targets.mlx.quantizing import Advice, Settings, settings_of
 from convlib.tasks.targets.mlx.steps import replay, unused
 from convlib.tasks.targets.mlx.tracing import trace
 from convlib.tensor.base import Tensor
-from convlib.tensor.cast import cast
+from convlib.tensor.cast import cast_floats
 from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
 from convlib.tensor.mlx_encoding import MlxEncoding, mlx_encoding
 
@@ -47,7 +47,7 @@ def load(
     target = SHORT_NAMES.get(dtype or traced.dtype, "")
     if target in FLOATS:
         kept = set(traced.uncast)
-        loaded |= {name: cast(t, target) for name, t in loaded.items() if t.dtype in FLOATS and name not in kept}
+        loaded |= cast_floats({name: tensor for name, tensor in loaded.items() if name not in kept}, target)
     modules: dict[str, Advice] = {}
     for path, advice in traced.advice.items():
         weight = loaded[f"{path}.weight"]
