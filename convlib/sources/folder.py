@@ -1,16 +1,46 @@
 """A model in a local folder, or in one file."""
 
 import re
+from codecs import BOM_UTF8
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from convlib.errors import ConvlibError
-from convlib.files import LocalFile
+from convlib.files import LocalFile, SourceFile
 from convlib.model import Model, Origin
 from convlib.sources.checkpoint import SIDE_FOLDERS, one_file, read_checkpoint, read_index
 
 
+@dataclass(eq=False)
+class WithoutBom(SourceFile):
+    """A side file less the mark that some editors put first. Loaders fail on it, or put it into every prompt."""
+
+    file: SourceFile
+
+    def __post_init__(self) -> None:
+        self.name, self.size = self.file.name, self.file.size - len(BOM_UTF8)
+        self.identity = self.file.identity and f"{self.file.identity}-bom"
+
+    @property
+    def local_path(self) -> Path | None:
+        return self.file.local_path
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.file.read_into(offset + len(BOM_UTF8), buffer)
+
+    def check_unchanged(self) -> None:
+        self.file.check_unchanged()
+
+
 def read_local(path: Path) -> Model:
-    return read_checkpoint(origin_of(path), list_local(path))
+    model = read_checkpoint(origin_of(path), list_local(path))
+    return replace(
+        model, files={name: WithoutBom(file) if _has_bom(file) else file for name, file in model.files.items()}
+    )
+
+
+def _has_bom(file: SourceFile) -> bool:
+    return file.name.endswith((".json", ".jinja")) and file.read(0, min(file.size, len(BOM_UTF8))) == BOM_UTF8
 
 
 def list_local(path: Path) -> dict[str, LocalFile]:

@@ -143,11 +143,13 @@ def test_our_outputs_convert_again_to_every_target(base, tmp_path):
     check(tmp_path / "second", oracle, tokenizer(base).encode(TEXT))
 
 
-def test_a_config_saved_on_windows(base):
+def test_files_saved_on_windows(base):
     oracle, ids = load_pretrained(base), tokenizer(base).encode(TEXT)
-    text = json.dumps(json.loads((base / "config.json").read_text()), indent=2)
-    (base / "config.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    for file in base.glob("*.json"):
+        file.write_bytes(json.dumps(json.loads(file.read_text()), indent=2).replace("\n", "\r\n").encode("utf-8-sig"))
+    (base / "chat_template.jinja").write_bytes("one\r\ntwo".encode("utf-8-sig"))
     check(base, oracle, ids)
+    assert tokenizer(base.parent / "to-mlx").chat_template == "one\ntwo"
 
 
 def test_a_folder_that_is_reused_equals_a_fresh_one(base, tmp_path):
