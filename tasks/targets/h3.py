@@ -56,6 +56,11 @@ class H3(Target):
         fused = [name.removesuffix(".weight") for name in model.tensors if name.endswith(f"{QKV}.weight")]
         layout, already = _source_layout(model, options, fused)
         halves = {name: tensor for name, tensor in model.tensors.items() if tensor.dtype in HALVES}
+        if not halves and (options.quantizes or options.dtype not in (None, "float32")):
+            raise ConvlibError(
+                f"{model.origin.name} has no BF16 or F16 tensor, and H3's F32 ones are never quantized or cast. "
+                "Use the original weights."
+            )
         tensors, config = dict(model.tensors), dict(model.config)
         if options.dtype:
             tensors |= cast_floats(halves, SHORT_NAMES[options.dtype])

@@ -135,6 +135,12 @@ def test_refusals(tmp_path, changes, extra, keys, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("keys", [{"bits": 4}, {"dtype": "bfloat16"}], ids=str)
+def test_keys_that_would_change_nothing_in_an_f32_source_are_refused(source, tmp_path, keys):
+    with pytest.raises(ConvlibError, match="no BF16 or F16 tensor"):
+        build(build(source, tmp_path / "wide", dtype="float32"), tmp_path / "out", **keys)
+
+
 def test_an_adapter_is_merged_before_regrouping_and_refused_after_it(source, tmp_path):
     pair = random_weights({"A": (2, 128), "B": (192, 2)}, np.float32, seed=3)
     adapter = save_checkpoint(tmp_path / "lora", {f"base_model.model.{QKVS[0]}.lora_{n}.weight": pair[n] for n in "AB"})
