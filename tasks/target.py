@@ -39,7 +39,7 @@ class Target(ABC):
 
     @abstractmethod
     def plan(self, model: Model, options: Any) -> Plan:
-        """The files of one variant. It reads no weights and writes nothing.
+        """The files of one variant. It computes no output and writes nothing.
 
         Quantized weights arrive decoded and adapters merged, both lazily. Variants are given the same Model.
         """

@@ -3,6 +3,7 @@
 Their stand-ins can be subclassed, called and used in annotations, which is all that importing asks of them.
 """
 
+import resource
 import sys
 from abc import ABCMeta
 from contextlib import suppress
@@ -61,6 +62,8 @@ class InertImporter:
 
 def lighten_imports() -> None:
     sys.meta_path.insert(0, InertImporter())
+    # Importing mlx-lm raises the limit on open files, which a hard limit refuses. Tracing opens none.
+    vars(resource).update(setrlimit=lambda *_: None)
     # Their __init__ imports generation, serving and training.
     for package in ("mlx_lm", "mlx_vlm", "mlx_vlm.trainer"):
         with suppress(ModuleNotFoundError):

@@ -16,7 +16,7 @@ from convlib.sources.location import Location
 from tests.support.gpt_oss import make_gpt_oss
 from tests.support.hub import StandInHub
 from tests.support.models import make_llama, save_checkpoint
-from tests.support.oracles import need_hub_model, need_module
+from tests.support.oracles import need_hub_model, need_module, need_transformers
 from tests.support.quantized import FOREIGN, edit_config, make_fp8_llama, mlx_convert, mlx_module
 
 INDEX = "model.safetensors.index.json"
@@ -51,7 +51,7 @@ def test_a_full_size_gpt_oss_fits_one_screen_and_no_weight_is_read(tmp_path, rep
     sizes, read = [], LocalFile.read_runs
     monkeypatch.setattr(LocalFile, "read_runs", lambda *call: sizes.append(len(call[2])) or read(*call))
     found = report(tmp_path)
-    transformers, plain = need_module("transformers"), gpt_oss.config(quantization_config=None)
+    transformers, plain = need_transformers(), gpt_oss.config(quantization_config=None)
     with need_module("torch").device("meta"):
         model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**plain))
     assert found["parameters"] == model.num_parameters()
@@ -182,7 +182,7 @@ def test_nothing_to_show_is_an_error(tmp_path, name, words):
 
 def test_an_adapter_shows_its_settings_and_is_checked_against_them(tmp_path, report):
     make_llama(tmp_path / "base")
-    peft, base = need_module("peft"), need_module("transformers").LlamaForCausalLM.from_pretrained(tmp_path / "base")
+    peft, base = need_module("peft"), need_transformers().LlamaForCausalLM.from_pretrained(tmp_path / "base")
     model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=12, target_modules=["q_proj", "down_proj"]))
     model.save_pretrained(tmp_path / "adapter")
     found, config = report(tmp_path / "adapter"), tmp_path / "adapter/adapter_config.json"

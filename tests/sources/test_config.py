@@ -9,7 +9,7 @@ from convlib.errors import ConvlibError
 from convlib.sources.config import chat_templates, setting, with_classic_rope, with_tying
 from convlib.sources.folder import list_folder
 from tests.support.models import save_tokenizer
-from tests.support.oracles import need_module
+from tests.support.oracles import need_transformers
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 3e5}
 BY_LAYER = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 777.0}}
@@ -26,7 +26,7 @@ BY_LAYER = {"full_attention": YARN, "sliding_attention": {"rope_type": "default"
 )
 def test_the_classic_rope_keys_alone_say_the_same(kind, parameters):
     def reading(config):
-        found = need_module("transformers").AutoConfig.for_model(**copy.deepcopy(config)).rope_parameters
+        found = need_transformers().AutoConfig.for_model(**copy.deepcopy(config)).rope_parameters
         for level in (found, found.get("full_attention", {})):
             level.pop("type", None)
         return found
@@ -59,7 +59,7 @@ def test_chat_templates(tmp_path, in_settings, files):
     for path in (tmp_path / name for name in files):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(f"{path.name}\r\nsecond line".encode())
-    theirs = need_module("transformers").AutoTokenizer.from_pretrained(tmp_path).chat_template or {}
+    theirs = need_transformers().AutoTokenizer.from_pretrained(tmp_path).chat_template or {}
     assert chat_templates(list_folder(tmp_path)) == ({"default": theirs} if isinstance(theirs, str) else theirs)
 
 

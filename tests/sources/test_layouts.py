@@ -8,7 +8,7 @@ from convlib.sources.location import Location, open_model
 from convlib.tasks import convert
 from tests.support.gpt_oss import make_gpt_oss
 from tests.support.models import save_checkpoint
-from tests.support.oracles import need_module
+from tests.support.oracles import need_module, need_transformers
 from tests.support.quantized import edit_config, mlx_module, same_bits, unpacked
 
 SIZES = {
@@ -65,7 +65,7 @@ def differing(ours, theirs):
 
 @pytest.mark.parametrize("kind", [*SAME_IN_BOTH, *sorted(RESTORERS.keys() - {"gemma3", "gpt_oss"})])
 def test_what_mlx_lm_saves_is_restored_to_what_transformers_saved(tmp_path, kind):
-    transformers = need_module("transformers")
+    transformers = need_transformers()
     config = transformers.AutoConfig.for_model(kind, **SIZES, **AS_PUBLISHED.get(kind, {}))
     original = save_original(tmp_path / "original", transformers.AutoModelForCausalLM.from_config(config))
     restored = hugging_face_layout(resaved_by_mlx(tmp_path / "original", tmp_path / "mlx", load_in_mlx_lm))
@@ -75,7 +75,7 @@ def test_what_mlx_lm_saves_is_restored_to_what_transformers_saved(tmp_path, kind
 
 @pytest.fixture(scope="module")
 def gemma3(tmp_path_factory):
-    transformers, folder = need_module("transformers"), tmp_path_factory.mktemp("gemma3")
+    transformers, folder = need_transformers(), tmp_path_factory.mktemp("gemma3")
     vision = {**VISION, "image_size": 64, "patch_size": 4, "vision_use_head": False}
     config = transformers.Gemma3Config(text_config=SIZES, vision_config=vision)
     model = transformers.Gemma3ForConditionalGeneration(config)
@@ -99,7 +99,7 @@ def test_gemma3_from_mlx_lm_becomes_its_text_model(tmp_path, gemma3):
     (folder, model, _), torch = gemma3, need_module("torch")
     resaved_by_mlx(folder, tmp_path / "mlx", load_in_mlx_lm)
     (result,) = convert(tmp_path / "mlx", target="safetensors", output=tmp_path / "out")
-    text = need_module("transformers").AutoModelForCausalLM.from_pretrained(result.output)
+    text = need_transformers().AutoModelForCausalLM.from_pretrained(result.output)
     tokens = torch.arange(3, 20)[None]
     assert torch.allclose(text(tokens).logits, model.eval()(tokens).logits, atol=1e-6)
     assert any("without its vision tower" in note for note in result.notes)

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from convlib.sources.adapters import merge_adapters
 from convlib.sources.folder import read_local
-from tests.support.oracles import need_module
+from tests.support.oracles import need_module, need_transformers
 
 PREFIX = "base_model.model."
 
@@ -55,7 +55,7 @@ def pretend_to_train(model, folder, size=0.05, dtype=None, save=None, **options)
 
 def load_pretrained(folder, kind="AutoModelForCausalLM"):
     """The model in float32, with every weight taken from the folder and none left over."""
-    torch, transformers = need_module("torch"), need_module("transformers")
+    torch, transformers = need_module("torch"), need_transformers()
     model, found = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(found.values()), found
     return model

@@ -21,6 +21,12 @@ def need_module(name):
         missing(f"needs {name}: pip install '.[test,oracles]'")
 
 
+def need_transformers():
+    """With its models: without torch it imports, and has only tokenizers."""
+    need_module("torch")
+    return need_module("transformers")
+
+
 def need_llama(program):
     """A program of llama.cpp. libggml-base is in ../lib beside it."""
     return Path(shutil.which(program) or missing(f"needs llama.cpp's {program} on PATH")).resolve()

@@ -16,7 +16,7 @@ from tests.support.adapters import load_pretrained, logits, pretend_to_train
 from tests.support.builds import contents
 from tests.support.imatrices import random_sums, save_imatrix
 from tests.support.models import make_llama, save_checkpoint
-from tests.support.oracles import need_module
+from tests.support.oracles import need_module, need_transformers
 
 TARGETS = ("safetensors", "mlx", "gguf")
 TEXT = "the quick brown fox jumps"
@@ -28,7 +28,7 @@ def update(path, **values):
 
 
 def tokenizer(folder):
-    return need_module("transformers").AutoTokenizer.from_pretrained(folder)
+    return need_transformers().AutoTokenizer.from_pretrained(folder)
 
 
 def run(target, folder, text):

@@ -8,7 +8,7 @@ import pytest
 from convlib.tasks import convert
 from tests.support.gpt_oss import make_gpt_oss
 from tests.support.models import differing, load_weights, make_llama, save_checkpoint
-from tests.support.oracles import need_hub_model, need_module
+from tests.support.oracles import need_hub_model, need_module, need_transformers
 from tests.support.quantized import edit_config, make_fp8_llama, mlx_convert
 
 
@@ -41,7 +41,7 @@ def test_mxfp4_q4_back_to_safetensors_runs_in_transformers_as_in_mlx_lm(tmp_path
     mx, torch, quantized = need_module("mlx.core"), need_module("torch"), gpt_oss[1]
     output = build(quantized, tmp_path / "out", target="safetensors", dtype="bfloat16").output
     assert {array.dtype for array in load_weights(output).values()} == {mx.bfloat16}
-    load = need_module("transformers").AutoModelForCausalLM.from_pretrained
+    load = need_transformers().AutoModelForCausalLM.from_pretrained
     ours, report = load(output, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
     tokens = np.random.default_rng(0).integers(0, 320, (1, 24))

@@ -101,3 +101,10 @@ def test_a_signal_stops_a_build_and_keeps_finished_work(tmp_path, number):
     assert 0 < len(names) <= len(weights) - 4
     convert(source, "safetensors", shard_size="40K", output=tmp_path / "clean")
     assert contents(output) == contents(tmp_path / "clean")
+
+
+def test_many_shards_are_traced_and_built_with_256_open_files(tmp_path):
+    make_llama(tmp_path / "model", shards=300, num_hidden_layers=34, hidden_size=64, intermediate_size=64, head_dim=8)
+    arguments = command("convlib", "convert", "model", "--bits", "4", "--shard-size", "1K", "-o", "out")
+    subprocess.run(["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *arguments], cwd=tmp_path, check=True)
+    assert len(list(tmp_path.glob("out/*.safetensors"))) > 256

@@ -11,7 +11,7 @@ from convlib.errors import ConvlibError
 from convlib.tasks import convert
 from tests.support.adapters import merged
 from tests.support.models import llama_config, llama_shapes, make_llama, random_weights, save_checkpoint
-from tests.support.oracles import need_module
+from tests.support.oracles import need_transformers
 
 
 def load(folder):
@@ -58,7 +58,7 @@ def test_linear_layers_and_a_tied_embedding(tmp_path, kind, keys):
 
 @pytest.mark.parametrize("kind", ["lora", "dora"])
 def test_a_square_layer_that_mlx_lm_transposes(tmp_path, kind):
-    transformers = need_module("transformers")
+    transformers = need_transformers()
     config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=4, n_ctx=1024, vocab_size=320, initializer_range=0.1)
     transformers.set_seed(0)
     transformers.GPT2Model(config).save_pretrained(tmp_path / "base")

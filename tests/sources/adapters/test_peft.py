@@ -9,7 +9,7 @@ import pytest
 from convlib.tasks import convert
 from tests.support.adapters import load_pretrained, logits, pretend_to_train
 from tests.support.models import make_llama
-from tests.support.oracles import need_hub_model, need_module
+from tests.support.oracles import need_hub_model, need_module, need_transformers
 
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 8}
@@ -33,7 +33,7 @@ def llama(tmp_path, **changes):
 
 
 def generated(tmp_path, kind, save=None, **settings):
-    torch, transformers = need_module("torch"), need_module("transformers")
+    torch, transformers = need_module("torch"), need_transformers()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **settings)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base", **(save or {}))
@@ -138,7 +138,7 @@ def test_keys_of_a_bare_backbone(tmp_path):
 
 
 def test_multimodal_keys_and_nested_config(tmp_path):
-    transformers = need_module("transformers")
+    transformers = need_transformers()
     vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Gemma3Config(
         text_config=SMALL, vision_config=vision | {"image_size": 28, "patch_size": 14}, mm_tokens_per_image=4

@@ -7,11 +7,11 @@ import pytest
 from convlib.tasks import convert
 from tests.support.adapters import lora_pairs, save_adapter
 from tests.support.models import llama_config, llama_shapes, make_llama
-from tests.support.oracles import need_module
+from tests.support.oracles import need_transformers
 
 
 def tokenizer(folder):
-    return need_module("transformers").AutoTokenizer.from_pretrained(folder)
+    return need_transformers().AutoTokenizer.from_pretrained(folder)
 
 
 def update(path, **values):

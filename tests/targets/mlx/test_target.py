@@ -10,7 +10,7 @@ from benchmarks.sweep.compare import convert_upstream, differences, load_strictl
 from convlib import ConvlibError
 from convlib.tasks import convert
 from tests.support.models import llama_config, llama_shapes, load_weights, make_llama, random_weights, save_checkpoint
-from tests.support.oracles import need_module
+from tests.support.oracles import need_module, need_transformers
 
 
 def config_of(folder):
@@ -72,7 +72,7 @@ def test_rows_that_the_group_does_not_divide_are_listed_and_kept(llama, tmp_path
 
 
 def test_rope_parameters_and_an_unstated_head_give_the_logits_of_transformers(tmp_path):
-    torch, transformers = need_module("torch"), need_module("transformers")
+    torch, transformers = need_module("torch"), need_transformers()
     rope = {"rope_type": "linear", "rope_theta": 300.0, "factor": 4.0}
     config = llama_config(rope_parameters=rope)
     del config["rope_theta"], config["tie_word_embeddings"]
