@@ -70,9 +70,9 @@ def convert(arguments: Sequence[str]) -> int:
     if flags.place and keys.setdefault("source", flags.place) != flags.place:
         raise ConvlibError("source is given twice, as SOURCE and as --source. Keep one.")
     keys = with_peer_keys(keys, flags) if name == "mlx" else keys
-    for key, values in keys.items():
-        if "source" not in keys and isinstance(values, list) and len(values) > 1 and key not in OTHER_FLAGS:
-            flag = f"--{key.replace('_', '-')}"
+    for typed, values in keys.items():
+        if "source" not in keys and isinstance(values, list) and len(values) > 1 and typed not in OTHER_FLAGS:
+            flag = f"--{typed.replace('_', '-')}"
             raise ConvlibError(f"There is no source: {flag} took {values[-1]!r} as a value. Put SOURCE before {flag}.")
     return _run(Recipe("", given(keys, Path.cwd()), Path.cwd()).variants(), flags.dry_run)
 
