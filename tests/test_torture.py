@@ -7,6 +7,7 @@ import contextlib
 import os
 import random
 import shutil
+from itertools import count
 
 import numpy as np
 import pytest
@@ -149,3 +150,21 @@ def test_every_step_leaves_a_whole_or_unloadable_build_and_the_last_equals_a_cle
         getattr(world, step)()
     world.step_build()
     assert world.build()[0].built == []
+
+
+def test_a_bundle_with_its_manifest_is_whole_wherever_a_rebuild_is_killed(tmp_path):
+    world = World("llm2vec", tmp_path)
+    world.step_build()
+    old = world.published
+    shutil.copytree(world.output, tmp_path / "old")
+    world.step_edit_the_adapter()
+    new = world.clean_build()
+    for step in count():
+        shutil.rmtree(world.output)
+        shutil.copytree(tmp_path / "old", world.output)
+        killed = killed_at(step, world.build)
+        left = contents(world.output)
+        assert left in (old, new) or "MANIFEST.json" not in left, step
+        if not killed:
+            break
+    assert left == new != old

@@ -36,11 +36,17 @@ def publish(folder: Path, files: Sequence[FileState], held: Mapping[str, Holding
     for file in arriving:
         (folder / file.artifact.path).parent.mkdir(parents=True, exist_ok=True)
 
-    for file in reversed(aside):
-        os.replace(folder / file.artifact.path, file.staged)
-    for path in sorted(foreign, key=lambda path: not (path in planned and planned[path].artifact.last)):
-        os.unlink(folder / path)
-    notes = [retire(folder, path, held[path]) for path in sorted(leaving, key=lambda path: not held[path].receipt.last)]
+    # Files leave in the reverse of the order in which they arrive.
+    marks = {path: 0 for path in leaving if held[path].receipt.last}
+    marks |= {file.artifact.path: number for number, file in enumerate(arriving) if file.artifact.last}
+    notes = []
+    for path in sorted([*_paths(aside, current=True), *foreign, *leaving], key=lambda path: -marks.get(path, -1)):
+        if path in foreign:
+            os.unlink(folder / path)
+        elif path in leaving:
+            notes.append(retire(folder, path, held[path]))
+        else:
+            os.replace(folder / path, planned[path].staged)
     for file in arriving:
         os.replace(drafts[file], _receipt_path(file))
     _flush_folders(folder, folder / receipts.STATE / "receipts")

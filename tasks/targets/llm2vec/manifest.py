@@ -36,4 +36,5 @@ def manifests(
     def sums(digests: Mapping[str, str]) -> bytes:
         return "".join(f"{digests[file.path]}  {file.path}\n" for file in listed).encode()
 
-    return [Manifest("MANIFEST.json", manifest), Manifest("SHA256SUMS", sums)]
+    # They are published in this order, so a folder with MANIFEST.json is whole.
+    return [Manifest("SHA256SUMS", sums), Manifest("MANIFEST.json", manifest)]
