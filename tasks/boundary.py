@@ -1,5 +1,6 @@
 """Where faults become one line, and signals become an exit."""
 
+import atexit
 import gc
 import os
 import signal
@@ -62,6 +63,7 @@ def own_the_process() -> None:
     """For commands, not for a library call. A build survives a kill at any point, so signals exit at once."""
     # A plan is a great many objects that live to the end, and looking among them for garbage takes seconds.
     gc.set_threshold(200_000, 50)
+    atexit.register(gc.freeze)
 
     def stop(number: int, _: object) -> None:
         for undo in before_exit:

@@ -11,7 +11,6 @@ from convlib.build import guards, provenance
 from convlib.build.receipts import STATE
 from convlib.errors import ConvlibError
 from convlib.model import Model, Origin
-from convlib.sources.adapters import merge_adapters
 from convlib.sources.location import Location, open_model
 from convlib.sources.quantized import unpack
 from convlib.tasks.keys import Settings, declared, written_keys
@@ -45,6 +44,8 @@ class Planner:
             if settings.revision and not model.origin.revision:
                 model = replace(model, origin=replace(model.origin, revision=settings.revision))
             if settings.adapters:
+                from convlib.sources.adapters import merge_adapters
+
                 model = merge_adapters(model, [open_model(adapter) for adapter in settings.adapters])
             self._models[key] = model
         return self._models[key]
