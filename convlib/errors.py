@@ -10,8 +10,11 @@ class ConvlibError(Exception):
 class BadValues(ConvlibError):
     """A tile holds values that cannot be encoded. The message is a predicate, such as "holds NaN or infinity".
 
-    Operations do not know their tensor's name, so the build puts it in front.
+    Operations do not know their tensor's name, so the caller puts it in front.
     """
+
+    def about(self, name: str) -> ConvlibError:
+        return ConvlibError(f"{name} {self}.")
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> ConvlibError:

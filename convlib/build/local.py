@@ -15,7 +15,7 @@ from convlib.build.executor import Cancelled, Write, Written
 from convlib.build.gate import MIB, MemoryGate, tile_budget
 from convlib.build.groups import Group, group_writes
 from convlib.build.pages import flush
-from convlib.errors import BadValues, ConvlibError
+from convlib.errors import BadValues
 from convlib.tensor.base import Box, Needs, Tensor, Tile, raw_bytes
 from convlib.tensor.stored import Stored
 
@@ -103,7 +103,7 @@ class _Stream:
         try:
             return raw_bytes(tile.contiguous(np.asarray(tile.evaluate(write.tensor, box))))
         except BadValues as error:
-            raise ConvlibError(f"{write.name} {error}.") from None
+            raise error.about(write.name) from None
 
     def _hash(self, tile: Tile, results: list[memoryview]) -> list[int]:
         for (tensor, box), values in tile.results.items():

@@ -27,7 +27,7 @@ def publish(folder: Path, files: Sequence[FileState], held: Mapping[str, Holding
     leaving = [path for path in held if path not in planned or not planned[path].current]
     model_changes = any(path != PROVENANCE for path in [*leaving, *foreign, *_paths(files, current=False)])
     aside = [file for file in files if file.current and file.artifact.last and model_changes]
-    arriving = sorted([*aside, *(file for file in files if not file.current)], key=lambda f: _rank(f, files))
+    arriving = sorted((file for file in files if not file.current or file in aside), key=lambda f: f.artifact.last)
 
     # All that takes room on the disk comes first, so that a full one leaves the old build whole.
     for file in aside:
@@ -70,10 +70,6 @@ def publish(folder: Path, files: Sequence[FileState], held: Mapping[str, Holding
 
 def _paths(files: Sequence[FileState], *, current: bool) -> list[str]:
     return [file.artifact.path for file in files if file.current == current]
-
-
-def _rank(file: FileState, files: Sequence[FileState]) -> tuple[bool, int]:
-    return file.artifact.last, files.index(file)
 
 
 def _receipt_path(file: FileState) -> Path:

@@ -239,4 +239,4 @@ def _naming(key: str) -> Iterator[None]:
     try:
         yield
     except BadValues as error:
-        raise ConvlibError(f"{key} {error}.") from None
+        raise error.about(key) from None
