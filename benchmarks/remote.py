@@ -15,7 +15,7 @@ from benchmarks import llama
 from benchmarks.checkpoints import write_checkpoint
 from benchmarks.inputs import prepared
 from benchmarks.timing import Timing, read_all, time_commands
-from convlib.build.local import usable_cores
+from convlib.engine.local import usable_cores
 from tests.support.builds import command
 from tests.support.hub import StandInHub
 from tests.support.remote import Cluster

@@ -12,7 +12,7 @@ from threading import Event, Thread
 
 import psutil
 
-from convlib.build.pages import flush
+from convlib.engine.pages import flush
 
 Command = Sequence[object]
 CHUNK = 4 << 20

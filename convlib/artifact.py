@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from convlib.files import SourceFile
+from convlib.steps import Step
 from convlib.tensor.base import Tensor
 from convlib.tensor.stored import file_bytes
 
@@ -54,8 +55,8 @@ class Plan:
 
     artifacts: Sequence[Artifact]
     manifests: Sequence[Manifest] = ()
-    hashed_sources: Sequence[SourceFile] = ()
-    """Files whose `sha256()` a Manifest will ask for. Each is hashed in a task of its own."""
+    steps: Sequence[Step] = ()
+    """What must be done before publishing, beyond the producers of the artifacts' tensors. Their notes are shown."""
     provenance: Mapping[str, Any] = field(default_factory=dict)
     """The target's own fields in conversion.json."""
     notes: Sequence[str] = ()
@@ -64,6 +65,8 @@ class Plan:
     """The command that runs the model. `{output}` stands for the folder, and is quoted for the shell."""
     claims: Sequence[str] = ()
     """Patterns of files that a loader would take for part of this model, such as `*.safetensors`."""
+    siblings: Sequence[str] = ()
+    """Patterns of files that hold other variants whole, such as `*.gguf`. Unless claimed, those stay in the folder."""
 
 
 def json_bytes(value: Any, *, sort_keys: bool = False) -> bytes:

@@ -1,11 +1,14 @@
 """The cache folder. Anything in it may be deleted or damaged at any time, at the cost of time alone."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from xxhash import xxh3_128_digest, xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_hexdigest
+
+CHECKSUM_BYTES = 16
 
 
 def cache_folder() -> Path:
@@ -26,7 +29,7 @@ def recall(kind: str, key: object) -> bytes | None:
         stored = _entry(kind, key).read_bytes()
     except OSError:
         return None
-    checksum, value = stored[:16], stored[16:]
+    checksum, value = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
     return value if checksum == xxh3_128_digest(value) else None
 
 
@@ -35,7 +38,23 @@ def remember(kind: str, key: object, value: bytes) -> None:
     entry = _entry(kind, key)
     with contextlib.suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        entry.write_bytes(xxh3_128_digest(value) + value)
+        with entry.open("wb") as file:
+            file.writelines((xxh3_128_digest(value), value))
+
+
+def find(kind: str, key: object) -> tuple[Path, str] | None:
+    """The file of a whole entry, and the digest of its value, which starts after the checksum."""
+    entry = _entry(kind, key)
+    with contextlib.suppress(OSError), entry.open("rb") as file:
+        checksum = file.read(CHECKSUM_BYTES)
+        if checksum == hashlib.file_digest(file, xxh3_128).digest():  # type: ignore[arg-type]
+            return entry, checksum.hex()
+    return None
+
+
+def discard(kind: str, key: object) -> None:
+    with contextlib.suppress(OSError):
+        _entry(kind, key).unlink()
 
 
 def remembered(kind: str, key: object, compute: Callable[[], bytes]) -> bytes:

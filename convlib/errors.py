@@ -17,6 +17,10 @@ class BadValues(ConvlibError):
         return ConvlibError(f"{name} {self}.")
 
 
+class Cancelled(Exception):
+    """The run was stopped before this work was done."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> ConvlibError:
     """The error for a misspelt name, with the nearest known one."""
     from difflib import get_close_matches

@@ -1,29 +1,25 @@
 """Files that weights are read from. A read gives the bytes that were planned from, or fails."""
 
-import hashlib
 import json
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from threading import Event, Lock
-from typing import Any, Self
-from weakref import WeakKeyDictionary
+from threading import Event
+from typing import TYPE_CHECKING, Any, Self
 
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh3_128
 
-from convlib.cache import remembered
 from convlib.errors import ConvlibError
+
+if TYPE_CHECKING:
+    from convlib.steps import Step
 
 # A file this young could change again without moving its timestamps, on file systems with coarse clocks.
 SETTLE_NS = 2_000_000_000
 CHUNK = 1 << 20
-# Kept apart from the files, since a lock does not pickle.
-_HASHING: WeakKeyDictionary["SourceFile", Lock] = WeakKeyDictionary()
 
 
 class SourceFile(ABC):
@@ -51,17 +47,19 @@ class SourceFile(ABC):
         return None
 
     @property
-    def cheap_to_reread(self) -> bool:
-        """Whether a digest is worth a second read."""
+    def at_hand(self) -> bool:
+        """Whether it can be read now, and again, without a download or another Step."""
         return True
 
     @property
-    def disk_needed(self) -> Mapping[Path, int]:
-        """The bytes that `wait_until_ready` will still download, by the folder that they go to."""
-        return {}
+    def producer(self) -> "Step | None":
+        """The Step that makes the file, always the same object. Whatever reads the file waits for it."""
+        return None
 
-    def fetch_ahead(self, cancelled: Event) -> None:  # noqa: B027
-        """Start what `wait_until_ready` waits for. Files arrive in the order of these calls, until `cancelled`."""
+    @property
+    def listed_sha256(self) -> str | None:
+        """The SHA-256 that its host states, if it states one."""
+        return None
 
     def reserve(self, offset: int, size: int, scratch: Path, cancelled: Event) -> AbstractContextManager[object]:
         """Announce reads within a range. A remote file fetches it once, and buffers it in `scratch` until the exit."""
@@ -69,9 +67,6 @@ class SourceFile(ABC):
 
     def read_ahead(self, offset: int, size: int) -> None:  # noqa: B027
         """Start bringing a range from the disk, without waiting for it."""
-
-    def wait_until_ready(self, cancelled: Event) -> None:  # noqa: B027
-        """Block until reads can start, or `cancelled` is set."""
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise if the file is no longer the one that was planned from."""
@@ -96,20 +91,9 @@ class SourceFile(ABC):
             raise ConvlibError(f"{self.name} must hold a JSON object.")
         return value
 
-    @cached_property
-    def _known(self) -> dict[str, str]:
-        return {}
-
-    def sha256(self) -> str:
-        """The whole file's SHA-256, taken once for each identity."""
-        with _HASHING.setdefault(self, Lock()):
-            if "sha256" not in self._known:
-                digest = remembered("sha256", self.identity, self._sha256) if self.identity else self._sha256()
-                self._known["sha256"] = digest.hex()
-        return self._known["sha256"]
-
-    def _sha256(self) -> bytes:
-        return self.hash_range(hashlib.sha256(), 0, self.size).digest()
+    def content_key(self) -> str:
+        """Equal for equal bytes, so that what is derived from a small file can be cached."""
+        return self.identity or self.hash_range(xxh3_128(), 0, self.size).hexdigest()
 
     def hash_range(self, hasher: Any, start: int, stop: int) -> Any:
         """Feed a range to a hasher, and return the hasher."""

@@ -10,9 +10,8 @@ from typing import Any
 from doit.exceptions import InvalidCommand, TaskFailed
 from doit.task import Task
 
-from convlib.build import folder
-from convlib.build.executor import Cancelled
-from convlib.errors import ConvlibError, some
+from convlib.engine import folder
+from convlib.errors import Cancelled, ConvlibError, some
 from convlib.tasks.boundary import one_line, system_faults
 from convlib.tasks.recipes import Variant
 from convlib.tasks.run import Job, Run
@@ -126,16 +125,6 @@ def job_tasks(run: Run, job: Job) -> Iterator[BuildTask]:
             subtask_of=final,
         )
         for piece in output.pieces
-    ]
-    parts += [
-        BuildTask(
-            f"{final}:sha256:{number}:{_task_safe(source.name)}",
-            action(run, source.sha256),
-            doc="a source's digest, for the manifest",
-            uptodate=[Fresh(lambda: "the manifest will be written" if output.stale else "")],
-            subtask_of=final,
-        )
-        for number, source in enumerate(output.plan.hashed_sources)
     ]
     yield from parts
     yield BuildTask(

@@ -14,10 +14,10 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from convlib.build.gate import DEFAULT_MEMORY
+from convlib.engine.gate import DEFAULT_MEMORY
 from convlib.errors import ConvlibError, unknown
+from convlib.passes.quantize.rules import Rule
 from convlib.sources.location import Location
-from convlib.tasks.rules import Rule
 from convlib.tasks.target import Size
 
 Keys = TypeVar("Keys", bound=Struct)

@@ -12,7 +12,7 @@ from doit import doit_cmd
 from doit.cmd_base import DodoTaskLoader
 from doit.task import Task
 
-from convlib.build.receipts import STATE
+from convlib.engine.receipts import STATE
 from convlib.errors import ConvlibError, unknown
 from convlib.tasks import boundary
 from convlib.tasks.graph import BuildTask, action, as_doit_error, job_tasks, recipe_task, unplanned_task

@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from convlib.artifact import Plan, json_bytes
-from convlib.build import guards, provenance
-from convlib.build.receipts import STATE
+from convlib.engine import guards, provenance
+from convlib.engine.receipts import STATE
 from convlib.errors import ConvlibError
 from convlib.model import Model, Origin
+from convlib.passes.decode import unpack
+from convlib.passes.tying import settle_tying
 from convlib.sources.location import Location, open_model
-from convlib.sources.quantized import unpack
+from convlib.steps.awaiting import guessed, settled
 from convlib.tasks.keys import Settings, declared, written_keys
 from convlib.tasks.plugins import installed
 from convlib.tasks.recipes import Recipe, Variant, given
@@ -34,17 +36,18 @@ class Planner:
         stored = [model, *model.adapters]
         files = [file for each in stored for file in (*each.weight_files, *each.files.values())]
         guards.check_apart(variant.folder, [file.local_path for file in files if file.local_path])
-        return model, variant.target.plan(model, variant.options)
+        return model, settled(variant.target.plan(model, variant.options))
 
     def model(self, settings: Settings) -> Model:
         key = (settings.source, settings.revision, settings.adapters, settings.wait, settings.stream)
         if key not in self._models:
             wait = settings.wait and self._waits
             model = unpack(self._guess or open_model(settings.source, wait=wait, stream=settings.stream))
+            model = guessed(settle_tying(model)) if self._guess else settled(settle_tying(model))
             if settings.revision and not model.origin.revision:
                 model = replace(model, origin=replace(model.origin, revision=settings.revision))
             if settings.adapters:
-                from convlib.sources.adapters import merge_adapters
+                from convlib.passes.adapters import merge_adapters
 
                 model = merge_adapters(model, [open_model(adapter) for adapter in settings.adapters])
             self._models[key] = model
@@ -106,11 +109,11 @@ def replan(output: Path, source: str | None = None) -> tuple[Model, Plan] | None
         if source:
             raise
         return None
-    if not source and not all(file.cheap_to_reread for file in model.weight_files):
+    if not source and not all(file.at_hand for file in model.weight_files):
         return None
     # Outputs name their source, which may have been renamed since.
     model = replace(model, origin=Origin(recipe.source.name, recipe.source.revision, recipe.source.on_hub))
-    return model, variant.target.plan(model, variant.options)
+    return model, settled(variant.target.plan(model, variant.options))
 
 
 def _hub_id(source: provenance.Source) -> str:

@@ -8,18 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from threading import Condition, Event, Lock, Semaphore
 
-from convlib.build import guards
-from convlib.build.executor import Cancelled, Executor
-from convlib.build.folder import locked
-from convlib.build.gate import tile_budget
-from convlib.build.groups import group_writes
-from convlib.build.local import LocalExecutor
-from convlib.build.output import Output
-from convlib.build.pieces import Piece, build_pieces
-from convlib.build.survey import Survey
-from convlib.errors import ConvlibError
+from convlib.engine import guards
+from convlib.engine.executor import Executor
+from convlib.engine.folder import locked
+from convlib.engine.gate import tile_budget
+from convlib.engine.groups import group_writes
+from convlib.engine.local import LocalExecutor
+from convlib.engine.output import Output
+from convlib.engine.pieces import Piece, build_pieces
+from convlib.engine.survey import Survey
+from convlib.errors import Cancelled, ConvlibError
 from convlib.files import SourceFile
 from convlib.model import Model
+from convlib.steps.base import complete, producers
 from convlib.tasks.keys import Settings
 from convlib.tasks.planning import Planner, public_recipe, save_local_recipe
 from convlib.tasks.recipes import Variant
@@ -38,8 +39,8 @@ class Job:
     def notes(self) -> list[str]:
         notes = [*self.model.notes, *self.output.notes]
         # The sample reads weights, so it waits until the build has brought them here.
-        if self.model.adapters and all(file.cheap_to_reread for file in self.model.weight_files):
-            from convlib.sources.adapters.survival import survival_notes
+        if self.model.adapters and all(file.at_hand for file in self.model.weight_files):
+            from convlib.passes.adapters.survival import survival_notes
 
             notes += survival_notes(self.model, self.output.plan)
         return list(dict.fromkeys(notes))
@@ -92,7 +93,10 @@ class Run:
     @property
     def downloads(self) -> Counter[Path]:
         """The bytes still to download, by the folder that they go to."""
-        return sum((Counter(file.disk_needed) for file in self.sources), Counter[Path]())
+        return sum(
+            (Counter(f.producer.disk_needed) for f in self.sources if f.producer and f.producer.reason()),
+            Counter[Path](),
+        )
 
     @property
     def memory(self) -> int:
@@ -119,8 +123,8 @@ class Run:
             if not piece.pending or not self._executor:
                 return
             pieces = [twin for twin in twins.pieces if twin.pending]
-            for file in dict.fromkeys(leaf.file for twin in pieces for leaf in twin.leaves):
-                file.wait_until_ready(self._stopped)
+            for step in producers(leaf for twin in pieces for leaf in twin.leaves):
+                complete(step)
             with self._slots:
                 if self._stopped.is_set():
                     raise Cancelled
@@ -128,6 +132,9 @@ class Run:
 
     def finish(self, job: Job) -> None:
         with self._working():
+            for step in job.output.plan.steps if job.output.stale else ():
+                complete(step)
+                job.output.notes += step.notes()
             job.output.finish()
             save_local_recipe(job.variant, job.model)
 
@@ -184,8 +191,6 @@ class Run:
         if self.pending:
             self._executor = self._start_executor([job.variant.settings for job in self.jobs])
             self._slots = Semaphore(self._executor.parallel)
-            for file in self.sources:
-                file.fetch_ahead(self._stopped)
 
     def _start_executor(self, settings: Sequence[Settings]) -> Executor:
         if len(schedulers := {each.scheduler for each in settings}) > 1:
@@ -194,7 +199,7 @@ class Run:
             local = LocalExecutor(self.memory, min((each.jobs for each in settings if each.jobs), default=None))
             self._held.callback(local.close)
             return local
-        from convlib.build.cluster import ClusterExecutor
+        from convlib.engine.cluster import ClusterExecutor
 
         cluster = ClusterExecutor(scheduler, self.memory)
         self._held.callback(cluster.close)

@@ -6,16 +6,16 @@ from pathlib import Path
 import msgspec
 
 from convlib.artifact import Plan
-from convlib.build.gate import DEFAULT_MEMORY, tile_budget
-from convlib.build.provenance import PROVENANCE, Provenance, read_provenance
-from convlib.build.receipts import distrust
+from convlib.engine.gate import DEFAULT_MEMORY, tile_budget
+from convlib.engine.provenance import PROVENANCE, Provenance, read_provenance
+from convlib.engine.receipts import distrust
 from convlib.errors import ConvlibError
 from convlib.model import Model
+from convlib.passes.adapters.survival import survival
 from convlib.reports.verify import page, terminal
 from convlib.reports.verify.comparing import compare, entries
 from convlib.reports.verify.integrity import check_integrity
 from convlib.reports.verify.report import Adapter, Fault, Report, totals
-from convlib.sources.adapters.survival import survival
 from convlib.tasks.planning import replan
 
 

@@ -15,7 +15,7 @@ from mlx.utils import tree_flatten
 from benchmarks.sweep.compare import load_strictly
 from benchmarks.sweep.sizes import SMALL, USUAL, overlaid, shrunk
 from benchmarks.sweep.tweaks import TWEAKS
-from convlib.sources.config import with_classic_rope
+from convlib.model.config import with_classic_rope
 from tests.support.gpt_oss import make_gpt_oss
 
 MOST_PARAMETERS = 40_000_000

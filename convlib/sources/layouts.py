@@ -11,7 +11,7 @@ from functools import partial
 
 from convlib.errors import ConvlibError
 from convlib.model import Model
-from convlib.sources.config import DTYPE_KEYS, TIED, setting
+from convlib.model.config import DTYPE_KEYS, TIED, setting
 from convlib.tensor.base import Tensor
 from convlib.tensor.layout import concatenate, reshape, slice_axis, transpose
 

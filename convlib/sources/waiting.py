@@ -47,7 +47,7 @@ class Absent(SourceFile):
     identity: None = None
 
     @property
-    def cheap_to_reread(self) -> bool:
+    def at_hand(self) -> bool:
         return False
 
     def read_into(self, offset: int, buffer: memoryview) -> None:

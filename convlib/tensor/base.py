@@ -13,10 +13,10 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
 
 from convlib.kernels.native import WORTH_A_KERNEL, native
 from convlib.tensor.dtypes import ITEM_SIZES, numpy_dtype
+from convlib.tensor.formula import Node, formula_of, inputs_of
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
@@ -40,8 +40,8 @@ def cut(array: np.ndarray, box: Box) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
-    """Subclasses are frozen dataclasses. Their fields are tensors, tuples of tensors, or values with a stable repr."""
+class Tensor(Node):
+    """Subclasses are frozen dataclasses. Every field enters the formula, and every tensor among them is an input."""
 
     shape: Shape
     dtype: str
@@ -76,10 +76,7 @@ class Tensor:
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        names: tuple[str, ...] = self.__match_args__
-        values = (getattr(self, name) for name in names[2:])
-        items = (item for value in values for item in (value if isinstance(value, tuple) else (value,)))
-        return tuple(item for item in items if isinstance(item, Tensor))
+        return tuple(inputs_of(self))
 
     @cached_property
     def tile_elements(self) -> int:
@@ -89,8 +86,7 @@ class Tensor:
     @cached_property
     def formula(self) -> str:
         """A digest of the operations and their settings. With the bytes of `leaves`, it decides the value."""
-        fields = [getattr(self, name) for name in self.__match_args__]
-        return xxh3_64_hexdigest(repr((type(self).__name__, self.version, fields)).encode())
+        return formula_of(self)
 
     @cached_property
     def leaves(self) -> tuple[Any, ...]:

@@ -14,12 +14,14 @@ import numpy as np
 from convlib.tensor.base import TILE_ELEMENTS, Box, Needs, Shape, Tensor, Tile, extent
 from convlib.tensor.cast import Cast, cast
 from convlib.tensor.dtypes import FLOATS, ITEM_SIZES
+from convlib.tensor.formula import UNTRACKED
 from convlib.tensor.layout import Concatenate, Reshape, Slice, Transpose, concatenate, reshape, slice_axis, transpose
 
 
 class Encoding(ABC):
     """Subclasses are frozen dataclasses: their repr enters the formula. Rows are packed apart from each other."""
 
+    has_exact_repr: ClassVar[bool] = True
     version: ClassVar[int] = 1
     """Raise it when the kernels' bytes change."""
     run: ClassVar[int] = 256
@@ -90,9 +92,9 @@ class Moved(Tensor):
     """Takes the place of Encoded when the source already holds the arrays."""
 
     parts: tuple[Tensor, ...]
-    # What the arrays stand for. As keyword-only fields, these are no part of the formula or the inputs.
-    source: Tensor = field(kw_only=True)
-    encoding: Encoding = field(kw_only=True)
+    # What the arrays stand for, which is not read.
+    source: Tensor = field(kw_only=True, metadata=UNTRACKED)
+    encoding: Encoding = field(kw_only=True, metadata=UNTRACKED)
 
     @property
     def tile_elements(self) -> int:

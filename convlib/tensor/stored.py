@@ -35,6 +35,15 @@ class Stored(Tensor):
     def leaves(self) -> tuple[Any, ...]:
         return (self,)
 
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return ()
+
+    @property
+    def place(self) -> str | None:
+        """While this stays the same, so do the bytes. None when only reading them can tell."""
+        return self.file.identity and f"{self.file.identity}@{self.offset}"
+
     @cached_property
     def strides(self) -> tuple[int, ...]:
         return tuple(math.prod(self.shape[axis + 1 :]) * ITEM_SIZES[self.dtype] for axis in range(len(self.shape)))

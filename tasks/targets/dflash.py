@@ -16,10 +16,10 @@ from convlib.errors import ConvlibError, some
 from convlib.formats.safetensors import file_parts
 from convlib.formats.shards import INDEX, layer_order, sharded
 from convlib.model import Model
-from convlib.sources.config import setting, with_classic_rope, with_dtype
+from convlib.model.config import setting, with_classic_rope, with_dtype
+from convlib.passes.quantize.mlx import QuantizingOptions, quantize, variants_by_bits
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
-from convlib.tasks.targets.mlx.quantizing import QuantizingOptions, quantize, variants_by_bits
 from convlib.tensor.base import Shape, Tensor
 from convlib.tensor.cast import cast_floats
 from convlib.tensor.dtypes import SHORT_NAMES

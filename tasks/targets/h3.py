@@ -14,10 +14,10 @@ from convlib.artifact import Plan, json_artifact
 from convlib.errors import ConvlibError
 from convlib.formats.shards import INDEX, sharded
 from convlib.model import Model
-from convlib.sources.config import setting, with_dtype
+from convlib.model.config import setting, with_dtype
+from convlib.passes.quantize.mlx import QuantizingOptions, quantize, variants_by_bits
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
-from convlib.tasks.targets.mlx.quantizing import QuantizingOptions, quantize, variants_by_bits
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast_floats
 from convlib.tensor.dtypes import SHORT_NAMES

@@ -3,7 +3,7 @@
 from convlib.artifact import Plan, json_artifact
 from convlib.formats.shards import INDEX, sharded
 from convlib.model import Model
-from convlib.sources.config import repaired_config, with_dtype
+from convlib.model.config import with_classic_rope, with_dtype
 from convlib.sources.layouts import hugging_face_layout
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Options, Target
@@ -14,7 +14,7 @@ from convlib.tensor.dtypes import SHORT_NAMES
 class Safetensors(Target):
     def plan(self, model: Model, options: Options) -> Plan:
         restored = hugging_face_layout(model)
-        tensors, config = dict(restored.tensors), repaired_config(restored)
+        tensors, config = dict(restored.tensors), with_classic_rope(restored.config)
         if options.dtype:
             dtype = SHORT_NAMES[options.dtype]
             tensors = cast_floats(tensors, dtype)

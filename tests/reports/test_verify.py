@@ -19,8 +19,8 @@ from msgspec.structs import replace
 from benchmarks import h3
 from benchmarks.checkpoints import write_checkpoint
 from convlib import ConvlibError
-from convlib.build import receipts
-from convlib.build.provenance import read_provenance
+from convlib.engine import receipts
+from convlib.engine.provenance import read_provenance
 from convlib.files import stamp
 from convlib.reports.verify import measuring
 from convlib.tasks import convert

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from convlib.errors import ConvlibError
-from convlib.sources.config import with_classic_rope
+from convlib.model.config import with_classic_rope
 from convlib.sources.layouts import RESTORERS, SAME_IN_BOTH, hugging_face_layout, mlx_layout
 from convlib.sources.location import Location, open_model
 from convlib.tasks import convert

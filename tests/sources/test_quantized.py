@@ -10,10 +10,10 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from convlib.errors import ConvlibError
+from convlib.passes.decode import unpack
 from convlib.reports.inspect import read_contents
 from convlib.reports.inspect.screen import screen
 from convlib.sources.location import Location, open_model
-from convlib.sources.quantized import unpack
 from convlib.tensor.encoding import moves
 from convlib.tensor.mlx_encoding import mlx_encoding
 from tests.support.gpt_oss import make_gpt_oss

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from safetensors.numpy import save_file
 
-from convlib.sources.adapters import merge_adapters
+from convlib.passes.adapters import merge_adapters
 from convlib.sources.folder import read_local
 from tests.support.oracles import need_module, need_transformers
 

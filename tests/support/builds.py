@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from convlib.build.local import LocalExecutor
+from convlib.engine.local import LocalExecutor
 
 ROOT = Path(__file__).parents[2]
 DOIT_SETTINGS = """

@@ -5,8 +5,8 @@ import json
 import ml_dtypes
 import numpy as np
 
+from convlib.passes.decode import unpack
 from convlib.sources.location import Location, open_model
-from convlib.sources.quantized import unpack
 from tests.support.models import BF16, llama_config, llama_shapes, random_weights, save_checkpoint, save_tokenizer
 from tests.support.oracles import need_module
 

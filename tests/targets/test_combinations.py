@@ -72,7 +72,7 @@ def test_a_head_that_differs_is_kept_though_the_config_says_tied(tmp_path, adapt
 
 def test_one_changed_row_unties_a_stored_copy(tmp_path, monkeypatch):
     monkeypatch.setattr("convlib.files.SETTLE_NS", 0)
-    monkeypatch.setattr("convlib.sources.tying.COMPARED_AT_ONCE", 1000)
+    monkeypatch.setattr("convlib.model.names.COMPARED_AT_ONCE", 1000)
     source, output = tmp_path / "source", tmp_path / "out"
     weights = make_llama(source, np.float32, tie_word_embeddings=True, vocab_size=1000)
     weights[HEAD] = weights[EMBEDDING].copy()
@@ -88,7 +88,9 @@ def test_a_head_that_mlx_lm_cannot_hold_is_refused(tmp_path, monkeypatch):
     make_llama(source, tie_word_embeddings=False)
     update(source / "config.json", tie_word_embeddings=True)
     # With this config, Llama's loader stands in for those that drop a head whatever they are told.
-    monkeypatch.setattr("convlib.tasks.targets.mlx.repaired_config", lambda model: dict(model.config))
+    monkeypatch.setattr(
+        "convlib.tasks.targets.mlx.with_classic_rope", lambda config: config | {"tie_word_embeddings": True}
+    )
     with pytest.raises(ConvlibError, match=r"lm_head\.weight differs from the embedding"):
         convert(source, output=tmp_path / "out")
 

@@ -6,8 +6,8 @@ import pytest
 
 from convlib.errors import ConvlibError
 from convlib.model import Model, Origin
+from convlib.passes.quantize.mlx_importance import importance
 from convlib.tasks import convert
-from convlib.tasks.targets.mlx_importance import importance
 from convlib.tensor.base import Tensor
 from convlib.tensor.mlx_encoding import mlx_encoding
 from tests.support.imatrices import random_sums, save_imatrix, save_legacy_imatrix

@@ -8,10 +8,10 @@ from convlib.errors import ConvlibError, some
 from convlib.files import SourceFile
 from convlib.formats.shards import layer_order
 from convlib.model import Model
+from convlib.model.config import text_config
 from convlib.reports.inspect.adapter import ADAPTER_CONFIG, adapter_facts, adapter_problems
 from convlib.reports.inspect.checks import config_problems, index_findings
 from convlib.reports.inspect.contents import Contents, Entry, Module
-from convlib.sources.config import text_config
 from convlib.sources.quantized.packing import Packing, recognise
 
 # What the report calls a setting, and its spellings in configs.

@@ -8,8 +8,8 @@ from convlib.errors import some
 from convlib.files import SourceFile
 from convlib.formats.shards import INDEX
 from convlib.model import Model
+from convlib.model.config import Config, text_config
 from convlib.sources.checkpoint import read_index
-from convlib.sources.config import Config, text_config
 from convlib.sources.layouts import RESTORERS, SAME_IN_BOTH
 from convlib.sources.quantized.packing import Packing
 from convlib.sources.quantized.schemes import DECODED_FORMATS

@@ -13,11 +13,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from convlib.artifact import Plan
-from convlib.build.executor import Write
-from convlib.build.local import usable_cores
-from convlib.build.provenance import FileRecord
-from convlib.build.receipts import Made
-from convlib.build.segments import lay_out
+from convlib.engine.executor import Write
+from convlib.engine.local import usable_cores
+from convlib.engine.provenance import FileRecord
+from convlib.engine.receipts import Made
+from convlib.engine.segments import lay_out
 from convlib.errors import BadValues, some
 from convlib.files import LocalFile
 from convlib.reports.verify.integrity import WEIGHT_FILES

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from convlib.build.digests import range_digest
-from convlib.build.local import usable_cores
-from convlib.build.provenance import PROVENANCE, FileRecord
-from convlib.build.receipts import Made
+from convlib.engine.digests import range_digest
+from convlib.engine.local import usable_cores
+from convlib.engine.provenance import PROVENANCE, FileRecord
+from convlib.engine.receipts import Made
 from convlib.errors import ConvlibError, some
 from convlib.files import LocalFile
 from convlib.formats.safetensors import LFS_POINTER

@@ -8,9 +8,10 @@ from threading import Event
 import numpy as np
 from xxhash import xxh3_64
 
-from convlib.build.executor import Cancelled, Write
-from convlib.build.gate import MemoryGate
-from convlib.build.groups import Group, group_writes
+from convlib.engine.executor import Write
+from convlib.engine.gate import MemoryGate
+from convlib.engine.groups import Group, group_writes
+from convlib.errors import Cancelled
 from convlib.files import LocalFile
 from convlib.reports.verify.decoders import Decoder, packed_decoder, plain_decoder
 from convlib.tensor.base import Box, Tensor, Tile, raw_bytes

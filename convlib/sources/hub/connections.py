@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from threading import Event, Lock, Thread
 from typing import Any, TypeVar
 
-from convlib.build.executor import Cancelled
+from convlib.errors import Cancelled
 
 CONNECTIONS = 12
 BLOCK = 4 << 20

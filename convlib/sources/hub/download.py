@@ -15,8 +15,7 @@ from typing import Any, BinaryIO
 
 from huggingface_hub.utils import WeakFileLock
 
-from convlib.build.executor import Cancelled
-from convlib.errors import ConvlibError
+from convlib.errors import Cancelled, ConvlibError
 from convlib.sources.hub.connections import BLOCK, result, settle, submit
 from convlib.sources.hub.repository import Remote, new_hasher, partial_path
 from convlib.sources.hub.transport import fetch_into

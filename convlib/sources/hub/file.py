@@ -6,15 +6,16 @@ What fetches is imported late, since a build with nothing to do never needs it.
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from threading import Event
 from typing import Any
 
-from convlib.build.executor import Cancelled
 from convlib.cache import cache_folder
 from convlib.errors import ConvlibError
 from convlib.files import LocalFile, SourceFile
 from convlib.sources.hub.repository import Remote, new_hasher, partial_path
+from convlib.steps import Step
 
 # Tokenizers reach half of this.
 LARGEST_SIDE_FILE = 64 << 20
@@ -40,29 +41,22 @@ class HubFile(SourceFile):
         return next((path for path in (self.remote.blob, self.remote.pointer) if path.is_file()), None)
 
     @property
-    def cheap_to_reread(self) -> bool:
+    def at_hand(self) -> bool:
         return self._is_small or self._find() is not None
 
+    @cached_property
+    def producer(self) -> "Download | None":
+        return Download(self) if self._is_kept and not self._is_small else None
+
     @property
-    def disk_needed(self) -> Mapping[Path, int]:
-        if self.stream or self.local_path:
-            return {}
-        part = partial_path(self.remote.blob)
-        return {part.parent: max(0, self.size - (part.stat().st_size if part.exists() else 0))}
-
-    def sha256(self) -> str:
-        return self.remote.digest if len(self.remote.digest) == 64 else super().sha256()
-
-    def fetch_ahead(self, cancelled: Event) -> None:
-        if self._is_kept and not self._find():
-            self._download(cancelled)
+    def listed_sha256(self) -> str | None:
+        return self.remote.digest if len(self.remote.digest) == 64 else None
 
     def wait_until_ready(self, cancelled: Event) -> None:
         if self._is_kept and not self._find():
             from convlib.sources.hub.connections import result
 
-            with contextlib.suppress(Cancelled):
-                result(self._download(cancelled), cancelled)
+            result(self._download(cancelled), cancelled)
 
     def reserve(
         self, offset: int, size: int, scratch: Path, cancelled: Event
@@ -138,3 +132,25 @@ class HubFile(SourceFile):
         if self._is_small and local.hash_range(new_hasher(self.remote), 0, self.size).hexdigest() != self.identity:
             return None
         return local
+
+
+@dataclass(frozen=True, eq=False)
+class Download(Step):
+    file: HubFile
+
+    queue = "downloads"
+
+    @property
+    def name(self) -> str:
+        return f"download:{self.file.name}"
+
+    @property
+    def disk_needed(self) -> Mapping[Path, int]:
+        part = partial_path(self.file.remote.blob)
+        return {part.parent: max(0, self.file.size - (part.stat().st_size if part.exists() else 0))}
+
+    def reason(self) -> str:
+        return "" if self.file.at_hand else "it is not in the Hub's cache"
+
+    def run(self, cancelled: Event) -> None:
+        self.file.wait_until_ready(cancelled)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from convlib.model import Model
-from convlib.sources.config import TEXT_CONFIGS, Config
+from convlib.model.config import TEXT_CONFIGS, Config
 
 KEYS = ("quantization", "quantization_config", "compression_config")
 SIDE_FILES = ("quantization.json", "quantize_config.json", "hf_quant_config.json")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from convlib.model import Model
-from convlib.sources.config import text_config
+from convlib.model.config import text_config
 from convlib.sources.quantized.declared import Declared
 from convlib.sources.quantized.schemes import MLX, PackedWeight, Scheme, Tensors, describe
 from convlib.tensor.dtypes import FLOATS

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from convlib.artifact import Plan
 from convlib.formats.gguf import Value, f32, scalar, string
 from convlib.model import Model
+from convlib.passes.quantize.ggml import Quantizing, quantize, variants
 from convlib.sources.layouts import hugging_face_layout
 from convlib.tasks.target import Target
 from convlib.tasks.targets.gguf.pooling import pooling_keys
-from convlib.tasks.targets.gguf.quantizing import Quantizing, quantize, variants
 from convlib.tasks.targets.gguf.splits import gguf_files
 from convlib.tasks.targets.gguf.translate import translate
 from convlib.tasks.targets.gguf.vocabulary import read_vocabulary, template_keys

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import f32, u32
-from convlib.sources.config import Config, setting, text_config, with_classic_rope
+from convlib.model.config import Config, setting, text_config, with_classic_rope
 from convlib.tasks.targets.gguf import layers
 from convlib.tasks.targets.gguf.checkpoint import Scope, Weights
 from convlib.tasks.targets.gguf.rope import ORIGINAL, original_context, rotated_dims

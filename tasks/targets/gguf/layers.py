@@ -2,7 +2,7 @@
 
 import math
 
-from convlib.sources.config import setting
+from convlib.model.config import setting
 from convlib.tasks.targets.gguf.checkpoint import Scope, Weights
 from convlib.tasks.targets.gguf.settings import Sizes, count, positive
 from convlib.tensor.base import Tensor

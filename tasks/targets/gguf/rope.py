@@ -7,7 +7,7 @@ import numpy as np
 
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import f32, string, u32
-from convlib.sources.config import Config, setting
+from convlib.model.config import Config, setting
 from convlib.tasks.targets.gguf.settings import Settings, Sizes, count, positive, unsupported
 from convlib.tensor.base import Tensor
 from convlib.tensor.stored import constant

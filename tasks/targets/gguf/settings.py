@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import Value, f32, u32
-from convlib.sources.config import Config, setting
+from convlib.model.config import Config, setting
 from convlib.tensor.base import Tensor
 
 

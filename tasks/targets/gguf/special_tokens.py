@@ -5,8 +5,8 @@ from typing import Any
 
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import Value, boolean, u32
-from convlib.sources.config import Config
-from convlib.tasks.targets.gguf.tokenizer_json import TokenizerJson
+from convlib.model.config import Config
+from convlib.model.tokenizer_json import TokenizerJson
 
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 """transformers' names, and GGUF's in its own spelling."""

@@ -6,7 +6,7 @@ It is recognised from the tokenizer's own rules, so added tokens and retrained v
 from collections.abc import Sequence
 
 from convlib.errors import ConvlibError
-from convlib.tasks.targets.gguf.tokenizer_json import Step
+from convlib.model.tokenizer_json import Step
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

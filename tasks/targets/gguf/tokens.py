@@ -8,8 +8,8 @@ from enum import IntEnum
 from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.gguf import Value, boolean, string, strings
+from convlib.model.tokenizer_json import TokenId, TokenizerJson, read_typed
 from convlib.tasks.targets.gguf.splitting import splitting_name
-from convlib.tasks.targets.gguf.tokenizer_json import TokenId, TokenizerJson, read_typed
 
 Files = Mapping[str, SourceFile]
 

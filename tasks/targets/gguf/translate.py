@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import Value, u32
 from convlib.model import Model
-from convlib.sources.config import TIED
+from convlib.model.config import TIED
+from convlib.passes.quantize.ggml_presets import Traits
 from convlib.tasks.targets.gguf.architectures import Architecture, read_architecture
 from convlib.tasks.targets.gguf.checkpoint import (
     EMBEDDING,
@@ -17,7 +18,6 @@ from convlib.tasks.targets.gguf.checkpoint import (
     check_all_taken,
     gguf_names,
 )
-from convlib.tasks.targets.gguf.presets import Traits
 from convlib.tasks.targets.gguf.rope import rope_settings
 from convlib.tasks.targets.gguf.settings import Sizes, common_settings, count
 from convlib.tensor.base import Tensor

@@ -11,9 +11,8 @@ from convlib.cache import remembered
 from convlib.errors import ConvlibError, some
 from convlib.formats.gguf import Value, array, boolean, string, strings
 from convlib.model import Model
-from convlib.sources.config import Config, chat_templates, setting, text_config
-from convlib.tasks.targets.gguf.special_tokens import ROLES, special_keys
-from convlib.tasks.targets.gguf.tokenizer_json import (
+from convlib.model.config import Config, chat_templates, setting, text_config
+from convlib.model.tokenizer_json import (
     AddedToken,
     TokenId,
     TokenizerJson,
@@ -21,6 +20,7 @@ from convlib.tasks.targets.gguf.tokenizer_json import (
     read_tokenizer,
     read_typed,
 )
+from convlib.tasks.targets.gguf.special_tokens import ROLES, special_keys
 from convlib.tasks.targets.gguf.tokens import SPACE_MARK, Files, Kind, Tokens, read_tokens
 
 VERSION = 1
@@ -49,7 +49,7 @@ def read_vocabulary(model: Model, size: int) -> Vocabulary:
     files = {name: model.files[name] for name in FILES if name in model.files}
     config = text_config(model.config) | {key: value for key, value in model.config.items() if value is not None}
     ids = {key: config.get(key) for key in (f"{role}_token_id" for role in ROLES)}
-    key = (VERSION, size, ids, {name: file.sha256() for name, file in files.items()})
+    key = (VERSION, size, ids, {name: file.content_key() for name, file in files.items()})
     cached = remembered("gguf-vocabulary", key, lambda: msgspec.msgpack.encode(_parse(files, ids, size)))
     return msgspec.msgpack.decode(cached, type=Vocabulary)
 

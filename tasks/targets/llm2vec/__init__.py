@@ -7,14 +7,15 @@ from msgspec.structs import replace
 from convlib.artifact import Artifact, Plan
 from convlib.formats.gguf import GgufTensor
 from convlib.model import Model
-from convlib.sources.adapters.tokenizer import with_adapters_tokenizer
+from convlib.passes.adapters.tokenizer import with_adapters_tokenizer
 from convlib.sources.layouts import hugging_face_layout
 from convlib.sources.location import open_model
+from convlib.steps.base import producers
 from convlib.tasks.target import Target
 from convlib.tasks.targets.llm2vec.components import Component, components
 from convlib.tasks.targets.llm2vec.geometry import differences, read_geometry
 from convlib.tasks.targets.llm2vec.headers import Headers
-from convlib.tasks.targets.llm2vec.manifest import manifests
+from convlib.tasks.targets.llm2vec.manifest import manifests, source_digests
 from convlib.tasks.targets.llm2vec.options import Llm2VecOptions
 from convlib.tasks.targets.llm2vec.tokenizer import tokenizer_file
 
@@ -33,7 +34,12 @@ class Llm2Vec(Target):
         geometry = read_geometry(model.config)
         bundle = components(model, branch, geometry.layers, quant)
         tokenizer, tokenizer_facts = tokenizer_file(tokenizing)
-        sources = {"base": [model], "mntp_adapter": model.adapters, "supervised_adapter": [branch] if branch else []}
+        sources = {
+            "base": source_digests([model]),
+            "mntp_adapter": source_digests(model.adapters),
+            "supervised_adapter": source_digests([branch] if branch else []),
+        }
+        digests = [source.digits for held in sources.values() for source in held]
         headers = Headers(geometry, quant, sources if options.provenance == "embedded" else {})
         if options.pack:
             weights = [_packed(bundle.components, headers, quant)]
@@ -45,7 +51,7 @@ class Llm2Vec(Target):
         return Plan(
             artifacts,
             manifests=manifests(artifacts, sources, quant.lower() if options.pack else None),
-            hashed_sources=[file for models in sources.values() for source in models for file in source.weight_files],
+            steps=producers(leaf for digits in digests for leaf in digits.leaves),
             provenance={"quant": quant},
             notes=[
                 *tokenizing.notes[len(model.notes) :],

@@ -7,10 +7,10 @@ import numpy as np
 from convlib.errors import ConvlibError, some
 from convlib.formats.gguf import TYPES, GgufTensor
 from convlib.model import Model
-from convlib.sources.adapters import blamed_on, read_changes
-from convlib.sources.adapters.changes import LowRank
-from convlib.sources.adapters.names import Names
-from convlib.tasks.targets.gguf.quantizing import typed
+from convlib.passes.adapters import blamed_on, read_changes
+from convlib.passes.adapters.changes import LowRank
+from convlib.passes.adapters.names import Names
+from convlib.passes.quantize.ggml import typed
 from convlib.tasks.targets.llm2vec.geometry import BRANCH_RANK, BRANCH_SCALE
 from convlib.tasks.targets.llm2vec.options import EMBEDDING, FINAL_NORM, layer_name
 from convlib.tensor.base import Shape, Tensor

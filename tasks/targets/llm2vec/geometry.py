@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
-from convlib.sources.config import Config, setting, with_classic_rope
+from convlib.model.config import Config, setting, with_classic_rope
 
 
 @dataclass(frozen=True)

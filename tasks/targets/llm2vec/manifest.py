@@ -1,31 +1,40 @@
 """MANIFEST.json and SHA256SUMS. They hold the sources' digests, so that the weights' own files need not."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from convlib.artifact import Artifact, Manifest, json_bytes
-from convlib.model import Model
+from convlib.files import SourceFile
+from convlib.model import Model, Origin
+from convlib.steps.digest import sha256
+from convlib.tensor.base import Tensor
+
+
+class SourceDigest(NamedTuple):
+    origin: Origin
+    file: SourceFile
+    digits: Tensor
+
+
+def source_digests(models: Sequence[Model]) -> list[SourceDigest]:
+    return [SourceDigest(model.origin, file, sha256(file)) for model in models for file in model.weight_files]
 
 
 def manifests(
-    artifacts: Sequence[Artifact], sources: Mapping[str, Sequence[Model]], packed_variant: str | None
+    artifacts: Sequence[Artifact], sources: Mapping[str, Sequence[SourceDigest]], packed_variant: str | None
 ) -> list[Manifest]:
-    """`artifacts` starts with the tokenizer. `sources` holds the models by role."""
+    """`artifacts` starts with the tokenizer. `sources` holds the digests by role."""
     # The published order: tokenizer, embedding, final norm, layers.
     listed = sorted(artifacts, key=lambda artifact: artifact.path.startswith("layer-"))
-    models = [(role, model) for role, held in sources.items() for model in held]
+    origins = [source.origin for held in sources.values() for source in held]
 
     def manifest(digests: Mapping[str, str]) -> bytes:
         fields: dict[str, Any] = {
             "format": "kimodo-gguf-manifest-v1",
             "component": "text",
             "files": [{"path": file.path, "bytes": file.size, "sha256": digests[file.path]} for file in listed],
-            "source_revisions": {m.origin.name: m.origin.revision for _, m in models if m.origin.revision},
-            "source_files": [
-                {"role": role, "source": m.origin.name, "path": file.name, "bytes": file.size, "sha256": file.sha256()}
-                for role, m in models
-                for file in m.weight_files
-            ],
+            "source_revisions": {origin.name: origin.revision for origin in origins if origin.revision},
+            "source_files": [_described(role, source) for role, held in sources.items() for source in held],
         }
         if packed_variant:
             tokenizer, weights = listed
@@ -38,3 +47,14 @@ def manifests(
 
     # They are published in this order, so a folder with MANIFEST.json is whole.
     return [Manifest("SHA256SUMS", sums), Manifest("MANIFEST.json", manifest)]
+
+
+def _described(role: str, source: SourceDigest) -> dict[str, Any]:
+    digest = source.digits.numpy().tobytes().decode()
+    return {
+        "role": role,
+        "source": source.origin.name,
+        "path": source.file.name,
+        "bytes": source.file.size,
+        "sha256": digest,
+    }

@@ -7,9 +7,9 @@ from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.gguf import header_bytes, string, strings, u32, u64
 from convlib.model import Model
-from convlib.sources.adapters.tokenizer import special_token, token_id
-from convlib.sources.config import setting
-from convlib.tasks.targets.gguf.tokenizer_json import read_tokenizer
+from convlib.model.config import setting
+from convlib.model.tokenizer_json import read_tokenizer
+from convlib.passes.adapters.tokenizer import special_token, token_id
 
 VERSION = 1
 """Raise it when the file's bytes change, so that cached ones are dropped."""

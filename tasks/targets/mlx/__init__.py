@@ -10,14 +10,17 @@ from convlib.artifact import Artifact, Plan, json_artifact
 from convlib.errors import ConvlibError, some
 from convlib.formats.shards import INDEX, sharded
 from convlib.model import Model
-from convlib.sources.config import repaired_config, text_config, with_dtype, with_text_setting
+from convlib.model.config import text_config, with_classic_rope, with_dtype, with_text_setting
+from convlib.model.names import embedding_and_head
+from convlib.model.tying import is_tied
+from convlib.passes.quantize.mlx import Quantized, QuantizingOptions, quantize, settings_of, variants_by_bits
+from convlib.passes.tying import head_differs
 from convlib.sources.layouts import mlx_layout
-from convlib.sources.tying import embedding_and_head, head_differs
+from convlib.steps import Awaiting, after
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
 from convlib.tasks.targets.mlx.card import CARD, model_card
 from convlib.tasks.targets.mlx.loading import Loaded, load
-from convlib.tasks.targets.mlx.quantizing import Quantized, QuantizingOptions, quantize, settings_of, variants_by_bits
 from convlib.tensor.dtypes import SHORT_NAMES
 from convlib.tensor.encoding import stored_encoding
 from convlib.tensor.mlx_encoding import mlx_encoding
@@ -52,7 +55,7 @@ class Mlx(Target):
     def variants(self, options: MlxOptions) -> Mapping[str, MlxOptions]:
         return {options.preset: options} if options.preset else variants_by_bits(options)
 
-    def plan(self, model: Model, options: MlxOptions) -> Plan:
+    def plan(self, model: Model, options: MlxOptions) -> Plan | Awaiting[Plan]:
         if not model.config:
             raise ConvlibError(f"{model.origin.name} has no config.json, which MLX needs. Put it beside the weights.")
         config = _repaired(model)
@@ -64,7 +67,6 @@ class Mlx(Target):
             encoding=options.encoding,
             preset=options.preset,
         )
-        _check_head_is_kept(model, loaded)
         quantized = _quantized(model, loaded, options)
         usage = USAGE[loaded.loader]
         config |= _stop_ids(model) if loaded.loader == "mlx-lm" else {}
@@ -76,17 +78,18 @@ class Mlx(Target):
             json_artifact("config.json", _config(config, options, loaded, quantized), last=True),
         ]
         dropped = [f"Left out, since {loaded.loader} does not load them: {some(loaded.unused)}."]
-        return Plan(
+        plan = Plan(
             artifacts,
             provenance=_provenance(model, options, loaded, quantized),
             notes=[*(dropped if loaded.unused else []), *quantized.notes],
             usage=usage,
             claims=("*.safetensors", INDEX),
         )
+        return _unless_head_is_lost(model, loaded, plan)
 
 
 def _repaired(model: Model) -> dict[str, Any]:
-    config = repaired_config(model)
+    config = with_classic_rope(model.config)
     text = text_config(config)
     # transformers 5 saves Qwen's count of experts under a name that MLX's loaders do not read.
     if str(text.get("model_type")).startswith("qwen") and "num_local_experts" in text and "num_experts" not in text:
@@ -94,14 +97,21 @@ def _repaired(model: Model) -> dict[str, Any]:
     return config
 
 
-def _check_head_is_kept(model: Model, loaded: Loaded) -> None:
+def _unless_head_is_lost(model: Model, loaded: Loaded, plan: Plan) -> Plan | Awaiting[Plan]:
     _, head = embedding_and_head(model.tensors)
     # mlx-vlm also loads embedding models, which drop the head because they need none.
-    if loaded.loader == "mlx-lm" and head in loaded.unused and head_differs(model.tensors):
-        raise ConvlibError(
-            f"{head} differs from the embedding, which {loaded.loader} always uses in its place for "
-            f"{model.config['model_type']}. Choose another target, or train with the two tied."
-        )
+    if loaded.loader != "mlx-lm" or head not in loaded.unused or is_tied(model):
+        return plan
+
+    def checked(differs: bool) -> Plan:
+        if differs:
+            raise ConvlibError(
+                f"{head} differs from the embedding, which {loaded.loader} always uses in its place for "
+                f"{model.config['model_type']}. Choose another target, or train with the two tied."
+            )
+        return plan
+
+    return after(head_differs(model.tensors), checked)
 
 
 def _quantized(model: Model, loaded: Loaded, options: MlxOptions) -> Quantized:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from convlib.errors import ConvlibError
-from convlib.sources.config import Config
-from convlib.tasks.targets.mlx.quantizing import Advice, Settings, settings_of
+from convlib.model.config import Config
+from convlib.passes.quantize.mlx import Advice, Settings, settings_of
 from convlib.tasks.targets.mlx.steps import replay, unused
 from convlib.tasks.targets.mlx.tracing import trace
 from convlib.tensor.base import Tensor

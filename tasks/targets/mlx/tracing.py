@@ -16,7 +16,7 @@ from msgspec import Struct
 from convlib.cache import remembered
 from convlib.errors import ConvlibError, some
 from convlib.files import stamp
-from convlib.sources.config import Config, setting, text_config
+from convlib.model.config import Config, setting, text_config
 from convlib.tensor.base import Tensor
 from convlib.tensor.dtypes import LONG_NAMES
 

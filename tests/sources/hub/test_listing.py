@@ -5,10 +5,9 @@ import shutil
 import pytest
 
 from convlib.errors import ConvlibError
-from convlib.sources.config import repaired_config
 from convlib.sources.location import Location, open_model
 from tests.support.builds import run
-from tests.support.models import make_llama, save_checkpoint
+from tests.support.models import make_llama
 
 
 def test_a_dry_run_fetches_headers_and_no_weights(hub):
@@ -116,13 +115,3 @@ def test_a_listing_cannot_steer_writes(hub, change):
     with pytest.raises(ConvlibError, match="malformed entry"):
         open_model(Location(repository=hub.name))
     assert not hub.cache.exists()
-
-
-@pytest.mark.parametrize("tied", [True, False])
-def test_a_remote_head_is_compared_by_its_ends(hub, tied):
-    weights = make_llama(hub.folder / "tied", tie_word_embeddings=True, vocab_size=8000)
-    head = weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
-    head[-300] += not tied
-    hub.publish(save_checkpoint(hub.folder / "tied", weights))
-    assert repaired_config(open_model(Location(repository=hub.name), stream=True))["tie_word_embeddings"] is tied
-    assert hub.bytes_sent < head.nbytes / 4

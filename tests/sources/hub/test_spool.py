@@ -9,7 +9,7 @@ from threading import Event
 import numpy as np
 import pytest
 
-from convlib.build.executor import Cancelled
+from convlib.errors import Cancelled
 from convlib.sources.hub import spool
 from convlib.sources.location import Location, open_model
 from convlib.tasks import convert

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from convlib.errors import ConvlibError
-from convlib.tasks.rules import Rule
-from convlib.tasks.targets.gguf.presets import ALIASES, PRESETS
-from convlib.tasks.targets.gguf.quantizing import Quantizing, Traits, quantize, variants
+from convlib.passes.quantize.ggml import Quantizing, Traits, quantize, variants
+from convlib.passes.quantize.ggml_presets import ALIASES, PRESETS
+from convlib.passes.quantize.rules import Rule
 from convlib.tensor.stored import constant
 from tests.support.imatrices import finish, random_sums, save_imatrix, save_legacy_imatrix
 from tests.support.libggml import ggml_encode, random_mxfp4

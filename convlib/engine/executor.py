@@ -1,0 +1,43 @@
+"""The work that a build hands out, and what it gets back. Orders and outcomes pickle, so they can cross machines."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+from typing import Protocol
+
+from convlib.tensor.base import Tensor
+
+
+@dataclass(frozen=True)
+class Write:
+    """One tensor's bytes, due at an offset of a staged file that already exists."""
+
+    file: Path
+    offset: int
+    name: str
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Written:
+    digest: str
+    """xxh3-64 of the bytes written."""
+    inputs: tuple[str | None, ...]
+    """xxh3-64 of each of the tensor's leaves. None where it would have cost a second download."""
+
+
+class Executor(Protocol):
+    """Several threads call `run` at once, each for one piece of a file and its twins in other variants."""
+
+    cancelled: Event
+    parallel: int
+    """How many calls of `run` keep it busy."""
+
+    def run(self, writes: Sequence[Write], advance: Callable[[int], None]) -> list[Written]:
+        """Do the writes and flush them to disk, reporting bytes as they are done.
+
+        When it returns or raises, nothing writes to the files any more.
+        """
+
+    def close(self) -> None: ...

@@ -1,0 +1,88 @@
+"""Grouping the writes that come from one weight, and choosing their tiles. A tile of a group is read once."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from convlib.engine.executor import Write
+from convlib.engine.gate import MIB, RESERVED
+from convlib.errors import ConvlibError
+from convlib.tensor.base import Box, Needs, Tensor, extent, visit
+from convlib.tensor.cast import Cast
+from convlib.tensor.dtypes import ITEM_SIZES
+from convlib.tensor.encoding import Encoded, Part
+from convlib.tensor.tiling import boxes
+
+# Arrays in an arena start on cache lines.
+PADDING = 128
+
+
+@dataclass(frozen=True)
+class Group:
+    """Codes, scales and biases of one weight, in every variant."""
+
+    writes: Sequence[Write]
+    by_rows: bool
+    """The writes agree in all but their last axis, and a tile is whole rows of each. Else they agree in shape."""
+    elements: int
+    """How many weights a tile stands for."""
+
+    def tiles(self) -> Iterator[Needs]:
+        """A box of each write, in the order of their bytes."""
+        tensors = [write.tensor for write in self.writes]
+        shape = tensors[0].shape[:-1] if self.by_rows else tensors[0].shape
+        limit = self.elements * math.prod(shape) // max(tensor.work for tensor in tensors)
+        for box in boxes(shape, limit):
+            yield [(tensor, (*box, (0, tensor.shape[-1])) if self.by_rows else box) for tensor in tensors]
+
+    def weigh(self, needs: Needs) -> int:
+        """The memory that one tile takes, with a contiguous copy of each result."""
+        copies = sum(_bytes(tensor, box) + PADDING for tensor, box in needs)
+        return copies + sum(tensor.working_bytes(box) + PADDING for tensor, box in visit(needs))
+
+    @property
+    def weight(self) -> int:
+        return self.weigh(next(self.tiles()))
+
+    def too_large(self, weight: int) -> ConvlibError:
+        needed = -(-(weight + RESERVED) // MIB)
+        return ConvlibError(
+            f"{self.writes[0].name} cannot be computed in smaller tiles. Set memory to {needed}M or more."
+        )
+
+
+def group_writes(writes: Sequence[Write], budget: int) -> list[Group]:
+    """Every write that has any bytes, in tiles that fit the budget."""
+    together: dict[tuple[bool, Hashable], list[Write]] = {}
+    for write in writes:
+        if tensor_size := write.tensor.size:
+            tensor, origin = write.tensor, _origin(write.tensor)
+            packed = tensor.work != tensor_size
+            by_rows = len(tensor.shape) > 1 and (packed or tensor.shape[-1] <= tensor.tile_elements)
+            key = (origin.formula, origin.leaves, tensor.shape[:-1] if by_rows else tensor.shape)
+            together.setdefault((by_rows, key), []).append(write)
+    return [_fit(members, by_rows, budget) for (by_rows, _), members in together.items()]
+
+
+def _origin(tensor: Tensor) -> Tensor:
+    """The values that a tensor only encodes or rounds."""
+    if isinstance(tensor, Part):
+        return _origin(tensor.encoded)
+    return _origin(tensor.source) if isinstance(tensor, Encoded | Cast) else tensor
+
+
+def _fit(writes: Sequence[Write], by_rows: bool, budget: int) -> Group:
+    group = Group(writes, by_rows, max(write.tensor.tile_elements for write in writes))
+    # Half the budget leaves room for a later tile that straddles two inputs, and for a second worker.
+    while (weight := group.weight) > budget // 2:
+        smaller = Group(writes, by_rows, min(group.elements, max(write.tensor.work for write in writes)) // 2)
+        if smaller.weight > 0.9 * weight:
+            break
+        group = smaller
+    if weight > budget:
+        raise group.too_large(weight)
+    return group
+
+
+def _bytes(tensor: Tensor, box: Box) -> int:
+    return math.prod(extent(box)) * ITEM_SIZES[tensor.dtype]

@@ -1,0 +1,69 @@
+"""What a build refuses before it writes anything."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from convlib.engine.receipts import is_inside
+from convlib.errors import ConvlibError, some
+
+
+def check_apart(folder: Path, sources: Iterable[Path]) -> None:
+    """Refuse an output that is, contains or links to a source."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise ConvlibError(f"The output {folder} is not a folder. Choose another output.")
+    if not folder.is_dir():
+        return
+    output = folder.stat()
+    for source in sources:
+        # By inode, since many file systems ignore case.
+        around = {source.resolve(), *source.resolve().parents, source.parent.resolve()}
+        if any(path.exists() and os.path.samestat(path.stat(), output) for path in around):
+            raise ConvlibError(f"The output {folder} is or contains the source {source}. Choose another output.")
+
+
+def check_paths(paths: Sequence[str]) -> None:
+    if outside := [path for path in paths if not is_inside(path)]:
+        raise ConvlibError(f"The target plans to write {outside[0]!r}, which is not a plain path inside the output.")
+    if repeated := [path for path, times in Counter(paths).items() if times > 1]:
+        raise ConvlibError(f"The target plans to write {repeated[0]} twice.")
+
+
+def foreign_files(folder: Path, planned: Iterable[str], claims: Sequence[str], ours: Collection[str]) -> list[str]:
+    """Files that we did not write, and that the build would replace or a loader would mix with ours."""
+    names = [name for name in (os.listdir(folder) if folder.is_dir() else ()) if not name.startswith(".")]
+    claimed = (name for name in names if any(fnmatch(name, pattern) for pattern in claims))
+    return sorted(path for path in {*planned, *claimed} if path not in ours and os.path.lexists(folder / path))
+
+
+def refuse_foreign(folder: Path, foreign: Sequence[str], force: bool) -> None:
+    if folders := [path for path in foreign if (folder / path).is_dir()]:
+        raise ConvlibError(f"{folder / folders[0]} is a folder, where the output has a file. Choose another output.")
+    if foreign and not force:
+        raise ConvlibError(
+            f"{folder} holds {some(foreign, 3)}, which convlib did not write. "
+            "Choose another output, or set `force` to replace what is there."
+        )
+
+
+def check_room(needs: Mapping[Path, int], remedy: str = "Make room, or choose another output.") -> None:
+    """Refuse if a disk lacks the bytes that the folders on it need together."""
+    disks: dict[int, tuple[Path, int]] = {}
+    for folder, size in needs.items():
+        device = nearest_existing(folder).stat().st_dev
+        first, total = disks.get(device, (folder, 0))
+        disks[device] = first, total + size
+    for folder, size in disks.values():
+        if size > (free := shutil.disk_usage(nearest_existing(folder)).free):
+            raise ConvlibError(f"{folder} needs {size:,} bytes of disk, and {free:,} are free. {remedy}")
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def changed_meanwhile(path: Path) -> ConvlibError:
+    return ConvlibError(f"{path} changed during the build, so nothing was published. Run again; finished work is kept.")

@@ -1,0 +1,250 @@
+"""The executor on this machine's threads. All pieces share one pool, so a one-shard model still fills every core."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from threading import Condition, Event, Lock, Thread
+
+import numpy as np
+from xxhash import xxh3_64
+
+from convlib.engine.digests import LeafDigest
+from convlib.engine.executor import Write, Written
+from convlib.engine.gate import MIB, MemoryGate, tile_budget
+from convlib.engine.groups import Group, group_writes
+from convlib.engine.pages import flush
+from convlib.errors import BadValues, Cancelled
+from convlib.tensor.base import Box, Needs, Tensor, Tile, raw_bytes
+from convlib.tensor.stored import Stored
+
+# Flushing as we go keeps the disk busy during the arithmetic, and leaves little for a stop to wait on.
+FLUSH_BYTES = 48 * MIB
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Order:
+    """The state of one call of `run`."""
+
+    def __init__(self, writes: Sequence[Write], descriptors: dict[Path, int], advance: Callable[[int], None]) -> None:
+        self.descriptors = descriptors
+        self.advance = advance
+        self.hashers = {id(write): xxh3_64() for write in writes}
+        # A tensor that is copied as it lies has the digest of its copy.
+        self.leaves: dict[Tensor, LeafDigest] = {
+            leaf: LeafDigest(leaf) for write in writes for leaf in write.tensor.leaves if leaf is not write.tensor
+        }
+        self.open_streams = 0
+        self.unflushed = 0
+        self.error: BaseException | None = None
+        self.attention = Event()
+
+    def written(self, write: Write) -> Written:
+        digest = self.hashers[id(write)].hexdigest()
+        inputs = (digest if leaf is write.tensor else self.leaves[leaf].finish() for leaf in write.tensor.leaves)
+        return Written(digest, tuple(inputs))
+
+
+class _Stream:
+    """A group under way. Its tiles are computed in any order, and take turns to be hashed."""
+
+    def __init__(self, group: Group, order: _Order) -> None:
+        self.group, self.order = group, order
+        self.tiles = group.tiles()
+        self.upcoming = next(self.tiles, None)
+        self.taken = self.finished = 0
+        self.reserved = ExitStack()
+        self._hashed = 0
+        self._turn = Condition()
+        self._offsets = [write.offset for write in group.writes]
+
+    def reserve(self, cancelled: Event) -> None:
+        """Announce the reads, so that a streamed source is fetched ahead of them."""
+        scratch = self.group.writes[0].file.parent
+        for leaf in dict.fromkeys(leaf for write in self.group.writes for leaf in write.tensor.leaves):
+            self.reserved.enter_context(leaf.file.reserve(leaf.offset, leaf.nbytes, scratch, cancelled))
+
+    def work(self, number: int, needs: Needs, arena: np.ndarray | None) -> int:
+        """Compute and write one tile. Returns its bytes."""
+        tile = Tile(arena)
+        try:
+            results = [
+                self._compute(tile, write, box) for write, (_, box) in zip(self.group.writes, needs, strict=True)
+            ]
+        except BaseException:
+            self.skip(number)
+            raise
+        with self._turn:
+            self._turn.wait_for(lambda: self._hashed == number)
+            try:
+                offsets = self._hash(tile, results)
+            finally:
+                self._hashed += 1
+                self._turn.notify_all()
+        _read_ahead(tile)
+        for write, data, offset in zip(self.group.writes, results, offsets, strict=True):
+            while data:
+                count = os.pwrite(self.order.descriptors[write.file], data, offset)
+                data, offset = data[count:], offset + count
+        return sum(map(len, results))
+
+    def skip(self, number: int) -> None:
+        """Give up a tile's turn, so that those behind it do not wait for ever."""
+        with self._turn:
+            self._turn.wait_for(lambda: self._hashed == number)
+            self._hashed += 1
+            self._turn.notify_all()
+
+    def _compute(self, tile: Tile, write: Write, box: Box) -> memoryview:
+        try:
+            return raw_bytes(tile.contiguous(np.asarray(tile.evaluate(write.tensor, box))))
+        except BadValues as error:
+            raise error.about(write.name) from None
+
+    def _hash(self, tile: Tile, results: list[memoryview]) -> list[int]:
+        for (tensor, box), values in tile.results.items():
+            if digest := self.order.leaves.get(tensor):
+                digest.offer(box, values)
+        for write, data in zip(self.group.writes, results, strict=True):
+            self.order.hashers[id(write)].update(data)
+        offsets = self._offsets
+        self._offsets = [offset + len(data) for offset, data in zip(offsets, results, strict=True)]
+        return offsets
+
+
+def _read_ahead(tile: Tile) -> None:
+    """Have the disk fetch the next tiles while this one is written."""
+    for (leaf, box), values in tile.results.items():
+        if isinstance(leaf, Stored) and values.nbytes >= MIB // 2:
+            first, last = leaf.span(box)
+            if last - first == values.nbytes and last < leaf.nbytes:
+                leaf.file.read_ahead(leaf.offset + last, min(2 * values.nbytes, leaf.nbytes - last))
+
+
+class LocalExecutor:
+    def __init__(self, memory: int, jobs: int | None = None) -> None:
+        self.cancelled = Event()
+        # One piece is computed while another is flushed and recorded.
+        self.parallel = 3
+        self._budget = tile_budget(memory)
+        self._gate = MemoryGate(self._budget)
+        self._jobs = jobs or usable_cores()
+        self._workers: list[Thread] = []
+        self._waiting: deque[_Stream] = deque()
+        self._started: deque[_Stream] = deque()
+        self._changed = Condition()
+        # Tiles pass the gate in the order that they were taken. Else one could hold memory that its forerunner needs.
+        self._admission = Lock()
+        self._closed = False
+
+    def run(self, writes: Sequence[Write], advance: Callable[[int], None]) -> list[Written]:
+        with ExitStack() as opened:
+            descriptors = {}
+            for file in {write.file for write in writes}:
+                descriptors[file] = os.open(file, os.O_WRONLY)
+                opened.callback(os.close, descriptors[file])
+            order = _Order(writes, descriptors, advance)
+            streams = [_Stream(group, order) for group in group_writes(writes, self._budget)]
+            for stream in streams:
+                opened.enter_context(stream.reserved)
+                stream.reserve(self.cancelled)
+            self._submit(order, streams)
+            self._flush_until_done(order)
+        if order.error:
+            raise order.error
+        return [order.written(write) for write in writes]
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _submit(self, order: _Order, streams: list[_Stream]) -> None:
+        with self._changed:
+            if self._closed or self.cancelled.is_set():
+                raise Cancelled
+            order.open_streams = len(streams)
+            self._waiting.extend(streams)
+            while len(self._workers) < self._jobs:
+                self._workers.append(Thread(target=self._serve, name="convlib tiles", daemon=True))
+                self._workers[-1].start()
+            self._changed.notify_all()
+
+    def _flush_until_done(self, order: _Order) -> None:
+        done = False
+        while not done:
+            try:
+                if order.open_streams:
+                    order.attention.wait()
+                order.attention.clear()
+                done, order.unflushed = not order.open_streams, 0
+                for descriptor in () if order.error else order.descriptors.values():
+                    flush(descriptor)
+            except BaseException as error:
+                # The workers must be done with the descriptors before they are closed.
+                order.error = order.error or error
+
+    def _serve(self) -> None:
+        stream = None
+        while True:
+            with ExitStack() as held:
+                with self._admission:
+                    if (taken := self._take(stream)) is None:
+                        return
+                    stream, number, needs = taken
+                    arena, admitted = self._admit(stream, needs, held)
+                size = 0
+                try:
+                    if admitted:
+                        size = stream.work(number, needs, arena)
+                        stream.order.advance(size)
+                    else:
+                        stream.skip(number)
+                except BaseException as error:
+                    stream.order.error = stream.order.error or error
+            self._finish(stream, size)
+
+    def _take(self, stream: _Stream | None) -> tuple[_Stream, int, Needs] | None:
+        """A worker keeps to its stream, which reads in order and never waits for a turn. With none left, it helps."""
+        with self._changed:
+            while stream is None or stream.upcoming is None:
+                if self._waiting:
+                    self._started.append(stream := self._waiting.popleft())
+                elif self._started:
+                    stream = self._started[0]
+                elif self._closed:
+                    return None
+                else:
+                    self._changed.wait()
+            if self.cancelled.is_set():
+                stream.order.error = stream.order.error or Cancelled()
+            needs, stream.upcoming = stream.upcoming, None if stream.order.error else next(stream.tiles, None)
+            if stream.upcoming is None:
+                self._started.remove(stream)
+            stream.taken += 1
+            return stream, stream.taken - 1, needs
+
+    def _admit(self, stream: _Stream, needs: Needs, held: ExitStack) -> tuple[np.ndarray | None, bool]:
+        try:
+            if not stream.order.error:
+                if (weight := stream.group.weigh(needs)) > self._budget:
+                    raise stream.group.too_large(weight)
+                return held.enter_context(self._gate.hold(weight)), True
+        except BaseException as error:
+            stream.order.error = error
+        return None, False
+
+    def _finish(self, stream: _Stream, size: int) -> None:
+        order = stream.order
+        with self._changed:
+            stream.finished += 1
+            order.unflushed += size
+            if stream.upcoming is None and stream.finished == stream.taken:
+                stream.reserved.close()
+                order.open_streams -= 1
+            if not order.open_streams or order.unflushed >= FLUSH_BYTES:
+                order.attention.set()

@@ -1,0 +1,98 @@
+"""What runs on a Dask worker. It writes one new file for each attempt, and opens no other for writing."""
+
+import os
+import pickle
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from threading import Lock
+from uuid import uuid4
+
+from xxhash import xxh3_64
+
+import convlib
+from convlib.engine.executor import Write, Written
+from convlib.engine.local import LocalExecutor
+from convlib.errors import ConvlibError
+from convlib.files import stamp
+
+_lock = Lock()
+_executors: dict[int, LocalExecutor] = {}
+_users: Counter[int] = Counter()
+
+
+@cache
+def code_version() -> str:
+    """The version, and a digest of the code that decides bytes. Checkouts share one version number."""
+    hasher, package = xxh3_64(), Path(convlib.__file__).parent
+    for path in sorted(path for part in ("kernels", "tensor") for path in (package / part).rglob("*.py")):
+        hasher.update(path.read_text("utf-8").encode())
+    return f"{convlib.__version__}+{hasher.hexdigest()[:8]}"
+
+
+def other_version(address: str, theirs: str | None, ours: str | None = None) -> ConvlibError:
+    has = f"has convlib {theirs}" if theirs else "cannot import convlib"
+    return ConvlibError(
+        f"The worker {address} {has}, and the client has {ours or code_version()}. Install that and restart the worker."
+    )
+
+
+def stamps(paths: Sequence[Path]) -> list[tuple[int, ...] | None]:
+    """How each file looks from here. Another file at the same path has another stamp."""
+
+    def look(path: Path) -> tuple[int, ...] | None:
+        with suppress(OSError), path.open("rb") as opened:
+            return stamp(os.fstat(opened.fileno()))
+        return None
+
+    return [look(path) for path in paths]
+
+
+def offsets(writes: Sequence[Write]) -> list[int]:
+    """Where each write lies in the private file."""
+    return list(accumulate((write.tensor.nbytes for write in writes[:-1]), initial=0))
+
+
+def compute(version: str, order: bytes, prefix: Path, memory: int) -> tuple[Path, list[Written]]:
+    """Do the pickled writes, one after another, into a new file whose name starts with `prefix`."""
+    from distributed import get_worker
+
+    worker = get_worker()
+    # A worker may have joined since the client checked.
+    if version != code_version():
+        raise other_version(worker.address, code_version(), version)
+    writes = pickle.loads(order)
+    private = prefix.with_suffix(f".{uuid4().hex}.private")
+    try:
+        private.touch(exist_ok=False)
+        with _shared_executor(memory, worker.state.nthreads) as executor:
+            placed = [replace(w, file=private, offset=at) for w, at in zip(writes, offsets(writes), strict=True)]
+            return private, executor.run(placed, lambda size: None)
+    except BaseException as error:
+        with suppress(OSError):
+            private.unlink()
+        if isinstance(error, OSError):
+            raise ConvlibError(
+                f"The worker {worker.address} failed: {error}. Mend that and run again; finished work is kept."
+            ) from None
+        raise
+
+
+@contextmanager
+def _shared_executor(memory: int, jobs: int) -> Iterator[LocalExecutor]:
+    """A worker's threads share one executor, so the cap holds for the process. An idle worker keeps none."""
+    with _lock:
+        if not _users[memory]:
+            _executors[memory] = LocalExecutor(memory, jobs)
+        _users[memory] += 1
+    try:
+        yield _executors[memory]
+    finally:
+        with _lock:
+            _users[memory] -= 1
+            if not _users[memory]:
+                _executors.pop(memory).close()

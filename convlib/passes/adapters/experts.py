@@ -1,0 +1,88 @@
+"""LoRA on stacks of experts, which a checkpoint holds either stacked or as one weight for each expert."""
+
+from collections.abc import Iterator, Mapping
+from itertools import count, takewhile
+
+from convlib.errors import ConvlibError
+from convlib.passes.adapters.changes import LowRank
+from convlib.passes.adapters.names import Names
+from convlib.passes.adapters.peft_config import FILE, PeftConfig
+from convlib.sources.layouts import MIXTRAL_NAMES
+from convlib.tensor.base import Tensor
+from convlib.tensor.layout import reshape, slice_axis, transpose
+
+# In the order in which PEFT wraps them, innermost first.
+FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+Pair = tuple[Tensor, Tensor]
+
+
+def each_expert(names: Names, experts: str, projection: str) -> list[str]:
+    """The weights of experts 0, 1, ... under the path `experts`, if they are stored apart."""
+
+    def find(number: int) -> str:
+        spellings = (projection, MIXTRAL_NAMES.get(projection, projection))
+        return next(filter(None, (names.find(f"{experts}.{number}.{name}.weight") for name in spellings)), "")
+
+    return list(takewhile(bool, map(find, count())))
+
+
+def item(stack: Tensor, index: int) -> Tensor:
+    return reshape(slice_axis(stack, 0, index, index + 1), stack.shape[1:])
+
+
+def fused_expert_changes(names: Names, config: PeftConfig, pairs: Mapping[str, Pair]) -> Iterator[LowRank]:
+    """`pairs` holds A and B of PEFT's `target_parameters`, whose keys give the module but not the parameter."""
+    nested: dict[str, list[str]] = {}
+    for path in sorted(pairs, key=len, reverse=True):
+        nested.setdefault(path.replace(".base_layer", ""), []).append(path)
+    targeted = {module: [name for name in FUSED if config.targets_parameter(f"{module}.{name}")] for module in nested}
+    if unmatched := [path for module, paths in nested.items() if len(targeted[module]) != len(paths) for path in paths]:
+        raise names.unmatched(unmatched)
+    for module, paths in nested.items():
+        by_parameter = dict(zip(targeted[module], (pairs[path] for path in paths), strict=True))
+        yield from _module_changes(names, config, module, by_parameter)
+
+
+def _module_changes(names: Names, config: PeftConfig, module: str, pairs: Mapping[str, Pair]) -> Iterator[LowRank]:
+    stored = {parameter: _stored(names, module, parameter) for parameter in pairs}
+    # PEFT's releases differ on which axis is the input. One of the two matrices is not square, and so tells.
+    telling = [a.shape[1] == stored[name][1][1] for name, (a, b) in pairs.items() if a.shape[1] != b.shape[0]]
+    if not telling and names.model.config.get("model_type") != "gpt_oss":
+        raise ConvlibError(f"The experts of {module} are square, so A and B fit either way. Merge it with PEFT.")
+    for parameter, (a, b) in pairs.items():
+        key = f"{module}.{parameter}"
+        (weights, shape), rank = stored[parameter], config.rank(key)
+        experts = shape[0]
+        if a.shape[0] != experts * rank:
+            raise ConvlibError(
+                f"{key} has {a.shape[0]} rows in A, not {experts} experts times the rank {rank} in {FILE}. "
+                "Use the model that the adapter was trained on."
+            )
+        flipped, scale = all(telling), config.scale(key)
+        if isinstance(weights, str):
+            left, right = transpose(reshape(b, (-1, rank, experts)), (2, 0, 1)), reshape(a, (experts, rank, -1))
+            if flipped:
+                left, right = transpose(right, (0, 2, 1)), transpose(left, (0, 2, 1))
+            yield LowRank(name=weights, key=key, left=left, right=right, scale=scale)
+            continue
+        for expert in range(experts):
+            left, right = slice_axis(b, 1, expert, None, experts), slice_axis(a, 0, expert * rank, (expert + 1) * rank)
+            if flipped:
+                left, right = transpose(right, (1, 0)), transpose(left, (1, 0))
+            rows = -(-left.shape[0] // len(weights))
+            for place, projection in enumerate(weights):
+                part = slice_axis(left, 0, place * rows, (place + 1) * rows)
+                yield LowRank(name=projection[expert], key=key, left=part, right=right, scale=scale)
+
+
+def _stored(names: Names, module: str, parameter: str) -> tuple[str | list[list[str]], tuple[int, ...]]:
+    """The stacked tensor's name, or the experts' names for each projection in it; and the stack's shape."""
+    if (name := names.find(f"{module}.{parameter}")) and len(names.shape(name)) == 3:
+        return name, names.shape(name)
+    projections = [each_expert(names, module, projection) for projection in FUSED[parameter]]
+    first = projections[0]
+    if not first or len(first) != len(projections[-1]) or len(names.shape(first[0])) != 2:
+        raise names.unmatched([f"{module}.{parameter}"])
+    rows, columns = names.shape(first[0])
+    return projections, (len(first), rows * len(projections), columns)

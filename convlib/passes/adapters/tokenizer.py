@@ -1,0 +1,135 @@
+"""An adapter's own tokenizer, end-of-sequence token and chat template, which win over the model's."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from convlib.artifact import json_bytes
+from convlib.cache import remembered
+from convlib.errors import ConvlibError, some
+from convlib.files import SourceFile
+from convlib.model import Model
+from convlib.model.config import chat_templates, setting, text_config, with_text_setting
+from convlib.model.names import embedding_and_head
+
+Files = Mapping[str, SourceFile]
+
+SETTINGS = "tokenizer_config.json"
+GENERATION = "generation_config.json"
+TEMPLATES = ("chat_template.", "additional_chat_templates/")
+VOCABULARIES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "spiece.model")
+TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
+PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+TAKEN = (SETTINGS, GENERATION, "tokenizer.json", *TEMPLATES, *VOCABULARIES, *TOKEN_LISTS, *PROCESSORS)
+
+
+@dataclass(eq=False)
+class EditedFile(SourceFile):
+    """A side file whose bytes are in memory."""
+
+    name: str
+    content: bytes
+
+    def __post_init__(self) -> None:
+        self.size, self.identity = len(self.content), xxh3_64_hexdigest(self.content)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.content[offset : offset + len(buffer)]
+
+
+def with_adapters_tokenizer(model: Model, adapter: Model) -> Model:
+    own = {path: file for path, file in adapter.files.items() if path.startswith(TAKEN)}
+    if not own:
+        return model
+    # A loader would prefer these files of the model to the adapter's.
+    outranking: tuple[str, ...] = TOKEN_LISTS if SETTINGS in own else ()
+    outranking += ("tokenizer.json",) if own.keys() & VOCABULARIES else ()
+    outranking += TEMPLATES if chat_templates(own) else ()
+    files = {path: file for path, file in model.files.items() if not path.startswith(outranking)} | own
+    if not chat_templates(files):
+        for name, text in chat_templates(model.files).items():
+            path = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+            files |= {path: EditedFile(path, text.encode())} if name.isidentifier() else {}
+    note = f"Taken from the adapter {adapter.origin.name}: {', '.join(own)}."
+    result = replace(model, files=dict(sorted(files.items())), notes=(*model.notes, note))
+    token = special_token(own, "eos_token")
+    return _ending_at(result, token) if token and token != special_token(model.files, "eos_token") else result
+
+
+def check_new_tokens_have_rows(base: Model, merged: Model) -> None:
+    """MLX reads past the end of an embedding without a word. A padding token is never looked up."""
+    embedding, _ = embedding_and_head(merged.tensors)
+    file, original = (model.files.get("tokenizer.json") for model in (merged, base))
+    if not embedding or not file or not original or file is original:
+        return
+    rows = (merged.tensors[embedding].shape or (0,))[0]
+    if beyond := _tokens_from(file, rows):
+        excused = {special_token(merged.files, "pad_token"), *_tokens_from(original, rows)}
+        if tokens := [f"{token!r:.40}" for token in beyond if token not in excused]:
+            raise ConvlibError(
+                f"The embedding has {rows:,} rows, and none for the adapter's tokens {some(tokens)}. "
+                "Save the adapter with save_embedding_layers=True, or take the tokenizer out of its folder."
+            )
+
+
+def _tokens_from(file: SourceFile, first: int) -> list[str]:
+    def look_up() -> bytes:
+        return json.dumps([token for token, id in _ids(file).items() if type(id) is int and id >= first]).encode()
+
+    return json.loads(remembered("tokens-from", (file.identity, first), look_up) if file.identity else look_up())
+
+
+def special_token(files: Files, key: str) -> str | None:
+    for path in (SETTINGS, "special_tokens_map.json"):
+        if path in files and (token := files[path].read_json().get(key)):
+            return str(token.get("content") if isinstance(token, dict) else token)
+    return None
+
+
+def _ending_at(model: Model, token: str) -> Model:
+    """Loaders stop at the ids in the configs, whatever the tokenizer says. The old ones still stop generation."""
+    number = token_id(model.files, token)
+    files = dict(model.files)
+    if GENERATION in files:
+        generation = files[GENERATION].read_json()
+        stops = _stops(generation.get("eos_token_id"))
+        if number not in stops:
+            files[GENERATION] = EditedFile(GENERATION, json_bytes(generation | {"eos_token_id": [number, *stops]}))
+    known = number in _stops(text_config(model.config).get("eos_token_id"))
+    config = model.config if known or not model.config else with_text_setting(model.config, "eos_token_id", number)
+    return replace(model, config=config, files=files)
+
+
+def _stops(value: Any) -> list[int]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def token_id(files: Files, token: str) -> int:
+    settings = files[SETTINGS].read_json() if SETTINGS in files else {}
+    for number, entry in setting(settings, "added_tokens_decoder", dict, {}, SETTINGS).items():
+        if isinstance(entry, dict) and entry.get("content") == token and number.isdecimal():
+            return int(number)
+    found = None
+    if file := files.get("tokenizer.json"):
+
+        def look_up() -> bytes:
+            return json.dumps(_ids(file).get(token)).encode()
+
+        found = json.loads(remembered("token-id", (file.identity, token), look_up) if file.identity else look_up())
+    if type(found) is not int:
+        raise ConvlibError(f"The special token {token!r} is not in tokenizer.json. Save the whole tokenizer again.")
+    return found
+
+
+def _ids(file: SourceFile) -> dict[str, Any]:
+    content = file.read_json()
+    try:
+        vocabulary = content["model"]["vocab"]
+        if isinstance(vocabulary, list):
+            vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
+        return vocabulary | {entry["content"]: entry["id"] for entry in content.get("added_tokens") or ()}
+    except (KeyError, TypeError, ValueError):
+        raise ConvlibError(f"{file.name} has no readable vocabulary. Save the tokenizer again.") from None

@@ -1,0 +1,1 @@
+"""Choosing an encoding for each weight, for MLX and for ggml."""
