@@ -11,32 +11,12 @@ from convlib.kernels.native import native
 from convlib.tensor.base import Box, Needs, Tensor, Tile, extent
 from convlib.tensor.dtypes import FLOATS, LONG_NAMES
 from convlib.tensor.encoding import Encoding
+from convlib.tensor.ggml_types import TYPES
 from convlib.tensor.layout import reinterpret
 from convlib.tensor.mlx_encoding import MlxEncoding
 
-BLOCKS = {
-    "Q8_0": (32, 34),
-    "Q4_0": (32, 18),
-    "Q4_1": (32, 20),
-    "Q5_0": (32, 22),
-    "Q5_1": (32, 24),
-    "Q4_K": (256, 144),
-    "Q5_K": (256, 176),
-    "Q6_K": (256, 210),
-    "MXFP4": (32, 17),
-}
-"""The values and the bytes in a block of each type."""
-
-_ENCODERS = {
-    "Q8_0": native("convlib.kernels.ggml.small_blocks:encode_q8_0"),
-    "Q4_0": native("convlib.kernels.ggml.small_blocks:nibble_encoder", 4, False),
-    "Q4_1": native("convlib.kernels.ggml.small_blocks:nibble_encoder", 4, True),
-    "Q5_0": native("convlib.kernels.ggml.small_blocks:nibble_encoder", 5, False),
-    "Q5_1": native("convlib.kernels.ggml.small_blocks:nibble_encoder", 5, True),
-    "Q4_K": native("convlib.kernels.ggml.k_blocks:shifted_encoder", 4),
-    "Q5_K": native("convlib.kernels.ggml.k_blocks:shifted_encoder", 5),
-    "Q6_K": native("convlib.kernels.ggml.k_blocks:encode_q6_k"),
-}
+_DECODED_AT_ONCE = 1 << 15
+"""gguf-py makes many temporary arrays. For this many values they take under a megabyte, and stay in the CPU's cache."""
 
 
 @dataclass(frozen=True)
@@ -47,15 +27,15 @@ class GgmlEncoding(Encoding):
 
     @property
     def block_size(self) -> int:
-        return BLOCKS[self.type][0]
+        return TYPES[self.type].block_size
 
     @property
     def block_bytes(self) -> int:
-        return BLOCKS[self.type][1]
+        return TYPES[self.type].block_bytes
 
     @property
     def uses_importance(self) -> bool:
-        return self.type not in ("Q8_0", "MXFP4")
+        return TYPES[self.type].importance != "ignored"
 
     def parts(self, columns: int, dtype: str) -> Sequence[tuple[int, str]]:
         if dtype not in FLOATS:
@@ -68,27 +48,41 @@ class GgmlEncoding(Encoding):
         return [(columns // self.block_size * self.block_bytes, "U8")]
 
     def encode(self, values: np.ndarray, importance: np.ndarray | None, parts: Sequence[np.ndarray]) -> None:
-        if self.type == "MXFP4":
-            raise BadValues("is not MXFP4 in the source, and convlib only moves MXFP4 codes. Choose another type")
+        encoder = TYPES[self.type].encoder
+        if encoder is None:
+            raise BadValues(f"is not {self.type} in the source, and convlib only moves such codes. Choose another type")
         # Kernels check no index.
         if importance is not None and importance.shape != values.shape[1:]:
             raise ValueError(f"{importance.size} importances do not fit rows of {values.shape[1]}")
-        if _ENCODERS[self.type](values, importance if self.uses_importance else None, parts[0].view(np.uint16)):
+        if encoder(values, importance if self.uses_importance else None, parts[0]):
             return
         if np.isfinite(values).all():
             raise BadValues(f"holds a value too large for the F16 scales of {self.type}. Keep this weight unquantized")
         raise BadValues("holds NaN or infinity, which cannot be quantized. Check the source")
 
     def decode(self, parts: Sequence[np.ndarray], values: np.ndarray) -> None:
-        import gguf
-
-        values[...] = gguf.dequantize(parts[0], gguf.GGMLQuantizationType[self.type])
+        blocks, weights = parts[0].reshape(-1, self.block_bytes), values.reshape(-1, self.block_size)
+        count = _DECODED_AT_ONCE // self.block_size
+        for start in range(0, len(blocks), count):
+            weights[start : start + count] = dequantize(self.type, blocks[start : start + count])
 
     def adopt(self, stored: Encoding, parts: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         if self.type != "MXFP4" or stored != MlxEncoding("mxfp4", 4, 32):
             return super().adopt(stored, parts)
         codes, scales = reinterpret(parts[0], "U8"), parts[1]
         return (Mxfp4Blocks((*scales.shape[:-1], scales.shape[-1] * self.block_bytes), "U8", codes, scales),)
+
+
+def dequantize(type: str, blocks: np.ndarray) -> np.ndarray:
+    """The F32 values of a matrix that has one block in each row, by gguf-py."""
+    import gguf
+
+    if type == "Q1_0":
+        # gguf-py lacks this one: an F16 scale, then a sign for each weight.
+        scales = blocks[:, :2].view(np.float16).astype(np.float32)
+        return np.where(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), scales, -scales)
+    # As one row, since gguf-py takes 16 rows at a time.
+    return gguf.dequantize(blocks.reshape(1, -1), gguf.GGMLQuantizationType[type]).reshape(len(blocks), -1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

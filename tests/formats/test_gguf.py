@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.gguf import (
-    TYPES,
     GgufTensor,
     array,
     boolean,
@@ -94,12 +93,6 @@ def test_reads_what_gguf_py_wrote(tmp_path, alignment):
 def test_reads_a_header_longer_than_its_first_read():
     tokens = [f"token {number}" for number in range(30_000)]
     assert read_header(InMemory(header_bytes({"tokens": strings(tokens)}, {}))).get("tokens") == tokens
-
-
-def test_knows_the_types_of_gguf_py():
-    theirs = {kind.name: (kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
-    # gguf-py still has the size from before ggml halved this block's two floats.
-    assert theirs | {"Q8_1": (9, 32, 36)} == TYPES
 
 
 def test_labels_pieces():

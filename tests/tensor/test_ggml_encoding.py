@@ -7,13 +7,14 @@ from hypothesis import strategies as st
 from convlib.errors import BadValues, ConvlibError
 from convlib.tensor.dtypes import FLOATS, numpy_dtype
 from convlib.tensor.encoding import decode, encode
-from convlib.tensor.ggml_encoding import BLOCKS, GgmlEncoding
+from convlib.tensor.ggml_encoding import GgmlEncoding
+from convlib.tensor.ggml_types import TYPES as ROWS
 from convlib.tensor.layout import slice_axis
 from convlib.tensor.stored import constant
 from convlib.tensor.tiling import boxes
 from tests.support.libggml import ggml_encode, random_mxfp4
 
-TYPES = [type for type in BLOCKS if type != "MXFP4"]
+TYPES = [type for type, row in ROWS.items() if row.encoder]
 
 # Ways to fill a run of values, before it is scaled.
 PATTERNS = {
@@ -66,7 +67,7 @@ def encoded(values, type, importance=None):
     spread=st.sampled_from(["even", "wide", "with zeros"]),
 )
 def test_bytes_equal_libggml(type, guided, seed, dtype, rows, blocks, patterns, exponents, run, spread):
-    random, columns = np.random.default_rng(seed), blocks * BLOCKS[type][0]
+    random, columns = np.random.default_rng(seed), blocks * ROWS[type].block_size
     values = awkward_matrix(random, (rows, columns), patterns, exponents, run).astype(numpy_dtype(dtype))
     importance = awkward_importance(random, columns, spread) if guided else None
     np.testing.assert_array_equal(encoded(values, type, importance).numpy(), ggml_encode(values, type, importance))
@@ -163,7 +164,3 @@ def test_floats_never_become_mxfp4():
 def test_importance_of_the_wrong_length_never_reaches_a_kernel():
     with pytest.raises(ValueError, match="32 importances do not fit rows of 64"):
         encoded(np.ones((1, 64), np.float32), "Q4_0", np.ones(32, np.float32)).numpy()
-
-
-def test_block_sizes_are_gguf_pys():
-    assert {type: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]] for type in BLOCKS} == BLOCKS

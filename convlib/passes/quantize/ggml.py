@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from convlib.errors import ConvlibError, some, unknown
 from convlib.formats.gguf import TYPES, GgufTensor, Value, plain, string, u32
 from convlib.options import Options
-from convlib.passes.quantize.ggml_presets import ALIASES, FALLBACKS, PRESETS, PresetName, Traits, is_matrix, preset_type
+from convlib.passes.quantize.ggml_presets import ALIASES, PRESETS, PresetName, Traits, is_matrix, preset_type
 from convlib.passes.quantize.rules import Rule, assign
 from convlib.sources.imatrix import Imatrix, read_imatrix
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast
 from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
 from convlib.tensor.encoding import encode, moves
-from convlib.tensor.ggml_encoding import BLOCKS, GgmlEncoding
+from convlib.tensor.ggml_encoding import GgmlEncoding
 
 __all__ = ["Quantized", "Quantizing", "Traits", "quantize", "typed", "variants"]
 
@@ -79,7 +79,7 @@ def quantize(
 
     wanted = _wanted_types(matrices, preset, options, traits, source_names)
     types = {name: _fitting_type(wanted[name], tensor.shape[-1], kept or "F16") for name, tensor in matrices.items()}
-    guided = [name for name, type in types.items() if type in BLOCKS and GgmlEncoding(type).uses_importance]
+    guided = [name for name, type in types.items() if TYPES[type].importance != "ignored"]
     importance = {name: imatrix.for_weight(name, matrices[name].shape) for name in guided} if imatrix else {}
     tensors = {name: typed(tensor, types.get(name, "F32"), importance.get(name)) for name, tensor in weights.items()}
 
@@ -106,7 +106,8 @@ def _rule_type(rule: Rule) -> str:
     words = [*rule.words, *rule.read(["type"]).values()]
     if len(words) != 1:
         raise ConvlibError(f"The rule {rule} must name one type, as in {rule.pattern}=Q8_0 or {rule.pattern}=keep.")
-    known = {type.upper(): type for type in (*BLOCKS, *FLOATS, KEEP)}
+    encoded = [type for type, row in TYPES.items() if row.encoder]
+    known = {type.upper(): type for type in (*encoded, "MXFP4", *FLOATS, KEEP)}
     if words[0].upper() not in known:
         raise unknown(f"type in the rule for {rule.pattern}:", words[0], known.values())
     return known[words[0].upper()]
@@ -147,7 +148,7 @@ def _wanted_types(
 
 
 def _fitting_type(wanted: str, columns: int, last_resort: str) -> str:
-    candidates = (wanted, FALLBACKS.get(wanted, wanted), last_resort)
+    candidates = (wanted, TYPES[wanted].fallback or wanted, last_resort)
     return next(type for type in candidates if columns % TYPES[type].block_size == 0)
 
 

@@ -35,9 +35,6 @@ PRESETS = {
 }
 ALIASES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
-FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-"""For rows that do not divide into blocks of 256: a type with blocks of 32 that is no less precise."""
-
 
 @dataclass(frozen=True)
 class Traits:

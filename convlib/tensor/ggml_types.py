@@ -1,0 +1,98 @@
+"""ggml's tensor types, with one row for each. Their numbers and block sizes are gguf-py's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from convlib.cache import remembered
+from convlib.kernels.native import native
+
+Encoder = Callable[[np.ndarray, np.ndarray | None, np.ndarray], int]
+"""Takes rows of floats and their columns' importance, fills rows of blocks, and tells whether every value fitted."""
+
+
+@dataclass(frozen=True)
+class GgmlType:
+    name: str
+    encoder: Encoder | None = None
+    """None for plain numbers, and for a type that is only read."""
+    importance: Literal["ignored", "used", "needed"] = "ignored"
+    """What an imatrix is to the encoder."""
+    fallback: str | None = None
+    """For rows that do not divide into its blocks: a type with blocks of 32 that is no less precise."""
+
+    @property
+    def id(self) -> int:
+        return _layouts()[self.name][0]
+
+    @property
+    def block_size(self) -> int:
+        """How many weights of a row share a block."""
+        return _layouts()[self.name][1]
+
+    @property
+    def block_bytes(self) -> int:
+        return _layouts()[self.name][2]
+
+    def row_bytes(self, columns: int) -> int:
+        return columns // self.block_size * self.block_bytes
+
+
+def _kernel(name: str, *constants: int) -> Encoder:
+    return partial(_run_kernel, native(f"convlib.kernels.ggml.{name}", *constants))
+
+
+def _run_kernel(kernel: Any, values: np.ndarray, importance: np.ndarray | None, blocks: np.ndarray) -> int:
+    return kernel(values, importance, blocks.view(np.uint16))
+
+
+# Q8_1 and Q8_K are left out. They hold activations, and no file has them.
+_ROWS = (
+    *map(GgmlType, ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")),
+    GgmlType("Q8_0", _kernel("small_blocks:encode_q8_0")),
+    GgmlType("Q5_1", _kernel("small_blocks:nibble_encoder", 5, True), "used"),
+    GgmlType("Q5_0", _kernel("small_blocks:nibble_encoder", 5, False), "used"),
+    GgmlType("Q4_1", _kernel("small_blocks:nibble_encoder", 4, True), "used"),
+    GgmlType("Q4_0", _kernel("small_blocks:nibble_encoder", 4, False), "used"),
+    GgmlType("Q6_K", _kernel("k_blocks:encode_q6_k"), "used", "Q8_0"),
+    GgmlType("Q5_K", _kernel("k_blocks:shifted_encoder", 5), "used", "Q5_1"),
+    GgmlType("Q4_K", _kernel("k_blocks:shifted_encoder", 4), "used", "Q5_0"),
+    GgmlType("Q3_K", None, "used", "Q4_0"),
+    GgmlType("Q2_K", None, "used", "Q4_0"),
+    GgmlType("IQ4_NL", None, "used"),
+    GgmlType("IQ4_XS", None, "used", "IQ4_NL"),
+    GgmlType("IQ3_S", None, "used", "IQ4_NL"),
+    GgmlType("IQ3_XXS", None, "needed", "IQ4_NL"),
+    GgmlType("IQ2_S", None, "needed", "IQ4_NL"),
+    GgmlType("IQ2_XS", None, "needed", "IQ4_NL"),
+    GgmlType("IQ2_XXS", None, "needed", "IQ4_NL"),
+    GgmlType("IQ1_M", None, "needed", "IQ4_NL"),
+    GgmlType("IQ1_S", None, "needed", "IQ4_NL"),
+    GgmlType("TQ2_0", None, fallback="Q4_0"),
+    GgmlType("TQ1_0", None, fallback="Q4_0"),
+    GgmlType("Q1_0"),
+    GgmlType("MXFP4"),
+    GgmlType("NVFP4"),
+)
+TYPES = {row.name: row for row in _ROWS}
+
+
+@cache
+def _layouts() -> dict[str, tuple[int, int, int]]:
+    """Each type's number, and the weights and bytes in its block. Importing gguf-py would slow a run with no work."""
+    spec: Any = find_spec("gguf")
+    installed = Path(spec.origin).stat()
+    stored = remembered("ggml-types", (spec.origin, installed.st_mtime_ns), _ask_gguf_py)
+    return msgspec.json.decode(stored, type=dict[str, tuple[int, int, int]])
+
+
+def _ask_gguf_py() -> bytes:
+    import gguf
+
+    return msgspec.json.encode({kind.name: (kind.value, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()})
