@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 from convlib.tracer import Refusal
 from convlib.tracer.compute import mlx_type
 from convlib.tracer.graph import MLX_VERSION, Arrays, record
+from convlib.tracer.imports import StandInUsed, imported_files
 from convlib.tracer.loaders import LOADERS, Loader
 from convlib.tracer.modules import check_fit, survey
 
@@ -24,9 +25,12 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
         try:
             loader = LOADERS[name]()
             if _knows(loader, request["config"]):
-                return {"loader": name, "trace": _trace(loader, request)}
+                return {"loader": name, "trace": _trace(loader, request), "files": imported_files()}
         except Refusal as refusal:
             return {"loader": name, "refusal": str(refusal)}
+        except StandInUsed as used:
+            reason = f"its loader needs {used}, which convlib does not run. Convert it with {name}'s own converter"
+            return {"loader": name, "refusal": reason}
         except (Exception, SystemExit) as error:
             reason = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
             return {"loader": name, "refusal": f"its loader fails ({reason}). Check config.json and the tensors' names"}

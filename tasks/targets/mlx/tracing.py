@@ -3,17 +3,17 @@
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from threading import Thread
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from convlib.cache import remembered
+from convlib.cache import recall, remember
 from convlib.errors import ConvlibError, some
 from convlib.files import stamp
 from convlib.model.config import Config, setting, text_config
@@ -56,6 +56,14 @@ class _Reply(Struct):
     loader: str = ""
     trace: Trace | None = None
     refusal: str = ""
+    files: list[str] = []
+    """The code that the child ran."""
+
+
+class _Entry(Struct):
+    stamps: dict[str, tuple[int, ...]]
+    reply: msgspec.Raw
+    """Decoded only if the stamps hold, since another version of the tracer may have written it."""
 
 
 def trace(
@@ -78,22 +86,40 @@ def trace(
     request = json.dumps(
         {"config": config, "tensors": headers, "loaders": loaders, "preset": preset, "settings": settings}
     )
-
-    def ask() -> bytes:
-        # Refusals are raised from here so as not to be remembered: installing a package can mend one.
+    key = (request, installed)
+    reply = _recalled(key)
+    if reply is None:
         text = _run_child(request, architecture)
         reply = msgspec.json.decode(text, type=_Reply)
-        if reply.refusal:
-            raise ConvlibError(f"{reply.loader} cannot load this {architecture}: {reply.refusal}.")
-        if not reply.trace:
-            remedy = "Check model_type in config.json" if loaders == wanted else f"mlx-vlm may. {INSTALL_VLM}"
-            knows = f"Neither {' nor '.join(loaders)} knows" if len(loaders) > 1 else f"{some(loaders)} does not know"
-            raise ConvlibError(f"{knows} the architecture {architecture!r}. {remedy}.")
-        return text
-
-    reply = msgspec.json.decode(remembered("traces", (request, installed), ask), type=_Reply)
-    assert reply.trace
+        # Refusals are not remembered: installing a package can mend one.
+        if reply.trace:
+            remember("traces", key, msgspec.json.encode(_Entry(_stamps(reply.files), msgspec.Raw(text))))
+    if reply.refusal:
+        raise ConvlibError(f"{reply.loader} cannot load this {architecture}: {reply.refusal}.")
+    if not reply.trace:
+        remedy = "Check model_type in config.json" if loaders == wanted else f"mlx-vlm may. {INSTALL_VLM}"
+        knows = f"Neither {' nor '.join(loaders)} knows" if len(loaders) > 1 else f"{some(loaders)} does not know"
+        raise ConvlibError(f"{knows} the architecture {architecture!r}. {remedy}.")
     return reply.loader, reply.trace
+
+
+def _recalled(key: object) -> _Reply | None:
+    """An earlier reply, unless any of the code that made it has changed since."""
+    stored = recall("traces", key)
+    if stored is None:
+        return None
+    entry = msgspec.json.decode(stored, type=_Entry)
+    if _stamps(entry.stamps) != entry.stamps:
+        return None
+    return msgspec.json.decode(entry.reply, type=_Reply)
+
+
+def _stamps(files: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    stamps = {}
+    for file in files:
+        with suppress(OSError):
+            stamps[file] = stamp(os.stat(file))
+    return stamps
 
 
 def _check(config: Config, tensors: Mapping[str, Tensor]) -> None:
@@ -107,14 +133,10 @@ def _check(config: Config, tensors: Mapping[str, Tensor]) -> None:
         raise ConvlibError(f"config.json has {layers:,} layers for {len(tensors):,} tensors. Use the model's own.")
 
 
-def _installed() -> dict[str, Sequence[Any]]:
-    """What moves when the code behind a trace is replaced. Reading versions would cost more than the whole look-up."""
-    found: dict[str, Sequence[Any]] = {}
-    for name, module in {**PACKAGES, "mlx": "mlx.core", "tracer": "convlib.tracer"}.items():
-        if (spec := find_spec(module)) and spec.origin:
-            files = sorted(Path(spec.origin).parent.glob("*.py")) if name == "tracer" else [spec.origin]
-            found[name] = [stamp(os.stat(file)) for file in files]
-    return found
+def _installed() -> dict[str, str]:
+    """Where each package lies, so that environments which share a cache keep their traces apart."""
+    specs = {name: find_spec(module) for name, module in {**PACKAGES, "tracer": "convlib.tracer"}.items()}
+    return {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
 
 
 def _run_child(request: str, architecture: str) -> bytes:

@@ -1,9 +1,13 @@
 """The child process: how often it runs, what it may touch, and what it refuses."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import uuid
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +16,16 @@ from convlib.tasks import convert
 from convlib.tasks.targets.mlx import tracing
 from convlib.tasks.targets.mlx.loading import load
 from convlib.tensor.stored import Constant
-from tests.support.models import BF16, llama_config, llama_shapes, make_llama, random_weights, save_checkpoint
+from tests.support.models import (
+    BF16,
+    llama_config,
+    llama_shapes,
+    load_weights,
+    make_llama,
+    random_weights,
+    save_checkpoint,
+)
+from tests.support.oracles import need_module
 
 
 @pytest.fixture
@@ -34,6 +47,67 @@ def test_one_trace_serves_every_variant_rule_and_set_of_weights(tmp_path, reques
     make_llama(tmp_path / "first", vocab_size=384)
     convert(tmp_path / "first", output=tmp_path / "4bit", bits=4)
     assert len(requests) == 2
+
+
+@pytest.fixture
+def editable_llama(tmp_path, monkeypatch):
+    """llama.py in a copy of mlx-lm, which children import in place of the installed one."""
+    copy = tmp_path / "editable" / "mlx_lm"
+    shutil.copytree(Path(find_spec("mlx_lm").origin).parent, copy)
+    monkeypatch.setenv("PYTHONPATH", str(copy.parent), prepend=os.pathsep)
+    return copy / "models" / "llama.py"
+
+
+def test_an_edited_model_file_is_traced_again(llama, tmp_path, requests, editable_llama):
+    convert(llama, output=tmp_path / "out", bits=4)
+    assert "lm_head.scales" in load_weights(tmp_path / "out")
+    with editable_llama.open("a") as file:
+        file.write("Model.quant_predicate = lambda self, path, module: path != 'lm_head'\n")
+    convert(llama, output=tmp_path / "out", bits=4)
+    assert "lm_head.scales" not in load_weights(tmp_path / "out")
+
+
+CAUTIOUS_LOADER = """
+import transformers
+logger = transformers.logging.get_logger(__name__)
+
+def sanitize(self, weights):
+    try:
+        {use}
+    except Exception:
+        pass
+    return weights
+
+Model.sanitize = sanitize
+"""
+
+
+@pytest.mark.parametrize(
+    "use", ["transformers.AutoConfig.for_model('llama')", "list(transformers.CONFIG_MAPPING)", "bool(logger.level)"]
+)
+def test_a_loader_that_uses_a_stand_in_is_refused(llama, tmp_path, requests, editable_llama, use):
+    with editable_llama.open("a") as file:
+        file.write(CAUTIOUS_LOADER.format(use=use))
+    with pytest.raises(ConvlibError, match=r"its loader needs transformers\.\w+"):
+        convert(llama, output=tmp_path / "out")
+
+
+IMPORT_EVERY_ARCHITECTURE = """
+import importlib, pkgutil
+from convlib.tracer.imports import lighten_imports
+lighten_imports()
+for package in ("mlx_lm.models", "mlx_vlm.models"):
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__, package + "."):
+        if module.name != "mlx_lm.models.olmo":  # It needs a package of its own.
+            print(importlib.import_module(module.name).__name__)
+"""
+
+
+def test_every_architecture_imports_with_the_stand_ins():
+    need_module("mlx_vlm")
+    child = subprocess.run([sys.executable, "-c", IMPORT_EVERY_ARCHITECTURE], capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    assert {"mlx_lm.models.llama", "mlx_vlm.models.florence2"} <= set(child.stdout.split())
 
 
 @pytest.mark.parametrize("loader", ["mlx-lm", "mlx-vlm"])
