@@ -14,10 +14,13 @@ from convlib.files import SourceFile
 
 T = TypeVar("T")
 TokenId = Annotated[int, Meta(ge=0)]
-Step = dict[str, Any]
+Rule = dict[str, Any]
+"""One normalizer, pre-tokenizer, post-processor or decoder."""
 
 MERGES_AT_ONCE = 2_000
 BYTE_LEVEL_SPACE = "\u0120"
+SPACE_MARK = "\u2581"
+"""SentencePiece's spelling of a space."""
 
 
 class AddedToken(Struct, frozen=True):
@@ -40,9 +43,10 @@ class _Model(Struct):
 class _Document(Struct):
     model: _Model
     added_tokens: list[AddedToken] = []
-    normalizer: Step | None = None
-    pre_tokenizer: Step | None = None
-    post_processor: Step | None = None
+    normalizer: Rule | None = None
+    pre_tokenizer: Rule | None = None
+    post_processor: Rule | None = None
+    decoder: Rule | None = None
 
 
 @dataclass(frozen=True)
@@ -50,14 +54,27 @@ class TokenizerJson:
     name: str
     model: _Model
     added_tokens: list[AddedToken]
-    normalizers: list[Step]
-    pre_tokenizers: list[Step]
-    post_processors: list[Step]
+    normalizers: list[Rule]
+    pre_tokenizers: list[Rule]
+    post_processors: list[Rule]
+    decoders: list[Rule]
 
     @cached_property
     def vocab(self) -> dict[str, int]:
         """Without the added tokens, unless the file lists them here too."""
-        return decoded(self.name, self.model.vocab, dict[str, TokenId])
+        stored = decoded(self.name, self.model.vocab, dict[str, TokenId] | list[tuple[str, float]])
+        # A Unigram model lists its pieces in order, each with a score.
+        return stored if isinstance(stored, dict) else {piece: id for id, (piece, _) in enumerate(stored)}
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """Every token, the added ones too."""
+        return self.vocab | {token.content: token.id for token in self.added_tokens}
+
+    @property
+    def is_byte_level(self) -> bool:
+        """Whether text is spelt in GPT-2's alphabet of bytes before it is looked up."""
+        return any(rule.get("type") == "ByteLevel" for rule in self.pre_tokenizers)
 
     def merge_lines(self) -> Iterator[str]:
         """Each merge as "left right", whichever way the file stores it."""
@@ -81,9 +98,10 @@ def read_tokenizer(file: SourceFile) -> TokenizerJson:
         file.name,
         document.model,
         document.added_tokens,
-        _steps(file.name, document.normalizer, "normalizers"),
-        _steps(file.name, document.pre_tokenizer, "pretokenizers"),
-        _steps(file.name, document.post_processor, "processors"),
+        _rules(file.name, document.normalizer, "normalizers"),
+        _rules(file.name, document.pre_tokenizer, "pretokenizers"),
+        _rules(file.name, document.post_processor, "processors"),
+        _rules(file.name, document.decoder, "decoders"),
     )
 
 
@@ -94,16 +112,16 @@ def read_typed(file: SourceFile, kind: type[T]) -> T:
     return decoded(file.name, data, kind)
 
 
-def decoded(name: str, data: bytes | Raw, kind: type[T]) -> T:
+def decoded(name: str, data: bytes | Raw, kind: Any) -> Any:
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ConvlibError(f"{name} is malformed: {error}. Download it again.") from None
 
 
-def _steps(name: str, step: Step | None, inner: str) -> list[Step]:
+def _rules(name: str, rule: Rule | None, inner: str) -> list[Rule]:
     """A stage of the tokenizer as a flat list, however its sequences nest."""
-    if step is None or step.get("type") != "Sequence":
-        return [step] if step else []
-    children = decoded(name, msgspec.json.encode(step.get(inner)), list[Step])
-    return [leaf for child in children for leaf in _steps(name, child, inner)]
+    if rule is None or rule.get("type") != "Sequence":
+        return [rule] if rule else []
+    children = decoded(name, msgspec.json.encode(rule.get(inner)), list[Rule])
+    return [leaf for child in children for leaf in _rules(name, child, inner)]

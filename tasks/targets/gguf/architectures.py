@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import f32, u32
 from convlib.model.config import Config, setting, text_config, with_classic_rope
+from convlib.model.llama_cpp import GEMMA_PERIOD
 from convlib.tasks.targets.gguf import layers
 from convlib.tasks.targets.gguf.checkpoint import Scope, Weights
 from convlib.tasks.targets.gguf.rope import ORIGINAL, original_context, rotated_dims
@@ -14,7 +15,6 @@ from convlib.tensor.base import Tensor
 
 ANY_ROPE = ("dynamic", "linear", "yarn")
 SILU = {"hidden_act": "silu"}
-GEMMA_PERIOD = 6
 
 
 @dataclass(frozen=True)

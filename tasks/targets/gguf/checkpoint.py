@@ -3,25 +3,17 @@
 A tensor that is missing, has another shape than the config implies, or is left over, is an error.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import msgspec
-
-from convlib.cache import remembered
 from convlib.errors import ConvlibError, some
+from convlib.model.names import RECOMPUTED, embedding_and_head, in_other_tower
 from convlib.tensor.base import Tensor
 from convlib.tensor.dtypes import FLOATS
 
 Weights = dict[str, Tensor]
 
 EMBEDDING = "embed_tokens.weight"
-HEAD = "lm_head.weight"
-BACKBONES = ("model.", "language_model.model.", "model.language_model.", "")
-HEADS = (HEAD, f"language_model.{HEAD}")
-RECOMPUTED = re.compile(r".*\.rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
-VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
@@ -61,29 +53,19 @@ class Scope:
 
 def backbone(tensors: Mapping[str, Tensor]) -> Scope:
     """The language model, whichever class saved it."""
-    prefix = next((prefix for prefix in BACKBONES if prefix + EMBEDDING in tensors), BACKBONES[0])
+    embedding, _ = embedding_and_head(tensors)
+    prefix = embedding.removesuffix(EMBEDDING) if embedding and embedding.endswith(EMBEDDING) else "model."
     return Scope(dict(tensors), prefix)
 
 
-def check_all_taken(scope: Scope, architecture: str) -> list[str]:
+def check_all_taken(scope: Scope, architecture: str, sees: bool) -> list[str]:
     """Returns a note on what was dropped, if the user would miss it."""
     left = [name for name in scope.left if not RECOMPUTED.fullmatch(name)]
-    if strays := [name for name in left if not VISION.match(name)]:
+    if strays := [name for name in left if not (sees and in_other_tower(name))]:
         raise ConvlibError(
             f"llama.cpp's {architecture} has no place for {some(strays, 3)}. "
             "Check that config.json belongs to these weights, or choose another target."
         )
-    return [f"The vision tower and projector ({len(left):,} tensors) are left out: the file is text only."] * bool(left)
-
-
-def gguf_names(architecture: str, names: list[str]) -> dict[str, str]:
-    """gguf-py's name for each of transformers' names. Importing it takes longer than planning, hence the cache."""
-
-    def look_up() -> bytes:
-        import gguf
-
-        (known,) = (known for known, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-        table = gguf.TensorNameMap(known, 1)
-        return msgspec.json.encode({name: table.get_name(name, (".weight", ".bias")) for name in names})
-
-    return msgspec.json.decode(remembered("gguf-names", (architecture, names), look_up), type=dict[str, str])
+    if not left:
+        return []
+    return [f"The vision tower and projector ({len(left):,} tensors) are left out: the file is text only."]

@@ -1,18 +1,18 @@
 """What a layer of each architecture holds, under transformers' names and in llama.cpp's layout."""
 
 import math
+from collections.abc import Sequence
 
 from convlib.model.config import setting
+from convlib.model.layout import ATTENTION, HEAD_NORMS, MLP, NORMS, ROTATED, layer_shapes, pair_neighbours
+from convlib.model.llama_cpp import gemma_query_scalar
+from convlib.model.names import EXPERT_PROJECTIONS, MIXTRAL_NAMES
 from convlib.tasks.targets.gguf.checkpoint import Scope, Weights
 from convlib.tasks.targets.gguf.settings import Sizes, count, positive
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast
 from convlib.tensor.elementwise import add, multiply
-from convlib.tensor.layout import slice_axis, stack, swap_row_groups, transpose
-
-NORMS = ("input_layernorm", "post_attention_layernorm")
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-GEMMA_27B_LAYERS = 62
+from convlib.tensor.layout import slice_axis, stack, transpose
 
 
 def llama(layer: Scope, sizes: Sizes) -> Weights:
@@ -22,7 +22,7 @@ def llama(layer: Scope, sizes: Sizes) -> Weights:
 
 def mixtral(layer: Scope, sizes: Sizes) -> Weights:
     block = "block_sparse_moe" if "block_sparse_moe.gate.weight" in layer else "mlp"
-    experts = _experts(layer, sizes, sizes.inner, block, ("w1", "w3", "w2"))
+    experts = _experts(layer, sizes, sizes.inner, block, tuple(MIXTRAL_NAMES.values()))
     return layer.norms(sizes.hidden, *NORMS) | _llama_attention(layer, sizes) | experts
 
 
@@ -35,7 +35,7 @@ def qwen3(layer: Scope, sizes: Sizes) -> Weights:
 
 
 def qwen3_moe(layer: Scope, sizes: Sizes) -> Weights:
-    experts = _experts(layer, sizes, count(sizes.config, "moe_intermediate_size"), "mlp", PROJECTIONS)
+    experts = _experts(layer, sizes, count(sizes.config, "moe_intermediate_size"), "mlp", EXPERT_PROJECTIONS)
     return layer.norms(sizes.hidden, *NORMS) | _normed_attention(layer, sizes) | experts
 
 
@@ -43,8 +43,8 @@ def gemma3(layer: Scope, sizes: Sizes) -> Weights:
     norms = layer.norms(sizes.hidden, *NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
     stored = norms | _normed_attention(layer, sizes) | _mlp(layer, sizes)
     weights = {name: gemma_norm(tensor) if name.endswith("norm.weight") else tensor for name, tensor in stored.items()}
-    # GGUF has no key for the scale of queries: llama.cpp guesses it. The queries' norm makes up any difference.
-    guessed = sizes.hidden // sizes.heads if sizes.layers == GEMMA_27B_LAYERS else sizes.head_dim
+    # The queries' norm makes up for a wrong guess.
+    guessed = gemma_query_scalar(sizes, sizes.layers)
     if (ratio := guessed / positive(sizes.config, "query_pre_attn_scalar")) != 1:
         weights["self_attn.q_norm.weight"] = multiply(weights["self_attn.q_norm.weight"], math.sqrt(ratio))
     return weights
@@ -58,9 +58,9 @@ def phi3(layer: Scope, sizes: Sizes) -> Weights:
     return (
         layer.norms(sizes.hidden, *NORMS)
         | layer.linear("self_attn.qkv_proj", sizes.queries + 2 * sizes.keys, sizes.hidden)
-        | layer.linear("self_attn.o_proj", sizes.hidden, sizes.queries)
+        | _linears(layer, sizes, ["self_attn.o_proj"])
         | layer.linear("mlp.gate_up_proj", 2 * sizes.inner, sizes.hidden)
-        | layer.linear("mlp.down_proj", sizes.hidden, sizes.inner)
+        | _linears(layer, sizes, ["mlp.down_proj"])
     )
 
 
@@ -81,37 +81,36 @@ def gpt_oss(layer: Scope, sizes: Sizes) -> Weights:
     return weights
 
 
+def _linears(layer: Scope, sizes: Sizes, modules: Sequence[str], bias: bool = False) -> Weights:
+    shapes = layer_shapes(sizes)
+    weights: Weights = {}
+    for module in modules:
+        rows, columns = shapes[module]
+        weights |= layer.linear(module, rows, columns, bias)
+    return weights
+
+
 def _attention(layer: Scope, sizes: Sizes, bias: bool = False, output_bias: bool = False) -> Weights:
-    return (
-        layer.linear("self_attn.q_proj", sizes.queries, sizes.hidden, bias)
-        | layer.linear("self_attn.k_proj", sizes.keys, sizes.hidden, bias)
-        | layer.linear("self_attn.v_proj", sizes.keys, sizes.hidden, bias)
-        | layer.linear("self_attn.o_proj", sizes.hidden, sizes.queries, output_bias)
-    )
+    *inputs, output = ATTENTION
+    return _linears(layer, sizes, inputs, bias) | _linears(layer, sizes, [output], output_bias)
 
 
 def _normed_attention(layer: Scope, sizes: Sizes) -> Weights:
-    return _attention(layer, sizes) | layer.norms(sizes.head_dim, "self_attn.q_norm", "self_attn.k_norm")
+    return _attention(layer, sizes) | layer.norms(sizes.head_dim, *HEAD_NORMS)
 
 
 def _llama_attention(layer: Scope, sizes: Sizes) -> Weights:
-    """llama.cpp rotates neighbouring rows of a head together, where transformers pairs its two halves."""
     bias = setting(sizes.config, "attention_bias", bool, False)
     # Qwen models that were renamed to Llama have every bias but the output's, which transformers then takes as zero.
     weights = _attention(layer, sizes, bias, output_bias=bias and "self_attn.o_proj.bias" in layer)
     for name, tensor in weights.items():
-        if name.startswith(("self_attn.q_proj", "self_attn.k_proj")):
-            groups = (tensor.shape[0] // sizes.head_dim, 2, sizes.head_dim // 2)
-            weights[name] = swap_row_groups(tensor, groups, (0, 2, 1))
+        if name.startswith(ROTATED):
+            weights[name] = pair_neighbours(tensor, sizes.head_dim)
     return weights
 
 
 def _mlp(layer: Scope, sizes: Sizes, bias: bool = False) -> Weights:
-    return (
-        layer.linear("mlp.gate_proj", sizes.inner, sizes.hidden, bias)
-        | layer.linear("mlp.up_proj", sizes.inner, sizes.hidden, bias)
-        | layer.linear("mlp.down_proj", sizes.hidden, sizes.inner, bias)
-    )
+    return _linears(layer, sizes, MLP, bias)
 
 
 def _experts(layer: Scope, sizes: Sizes, inner: int, block: str, projections: tuple[str, ...]) -> Weights:
@@ -128,4 +127,6 @@ def _experts(layer: Scope, sizes: Sizes, inner: int, block: str, projections: tu
             stack([experts.take(f"{number}.{projection}.weight", *shape) for number in range(sizes.experts)])
             for projection, shape in zip(projections, shapes, strict=True)
         ]
-    return router | {f"mlp.experts.{name}.weight": tensor for name, tensor in zip(PROJECTIONS, stacks, strict=True)}
+    return router | {
+        f"mlp.experts.{name}.weight": tensor for name, tensor in zip(EXPERT_PROJECTIONS, stacks, strict=True)
+    }

@@ -8,6 +8,7 @@ import numpy as np
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import f32, string, u32
 from convlib.model.config import Config, setting
+from convlib.model.llama_cpp import llama3_divisors, yarn_magnitude
 from convlib.tasks.targets.gguf.settings import Settings, Sizes, count, positive, unsupported
 from convlib.tensor.base import Tensor
 from convlib.tensor.stored import constant
@@ -67,30 +68,22 @@ def _yarn(rope: Config, sizes: Sizes) -> Settings:
                 raise unsupported(f"config.json has a YaRN {key} other than {fixed:g}")
             keys[f"rope.scaling.yarn_{key}"] = f32(fixed)
 
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    wanted = magnitude(1)
+    wanted = yarn_magnitude(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        wanted = magnitude(positive(rope, "mscale")) / magnitude(positive(rope, "mscale_all_dim"))
+        wanted = yarn_magnitude(factor, positive(rope, "mscale")) / yarn_magnitude(
+            factor, positive(rope, "mscale_all_dim")
+        )
     # llama.cpp always applies the paper's magnitude, and ignores the key yarn_attn_factor.
-    if (correction := positive(rope, "attention_factor", wanted) / magnitude(1)) != 1:
+    if (correction := positive(rope, "attention_factor", wanted) / yarn_magnitude(factor)) != 1:
         keys["rope.scaling.attn_factor"] = f32(correction)
     return Settings(keys)
 
 
 def _llama3(rope: Config, sizes: Sizes) -> Settings:
-    """A divisor for each frequency. The steps are in F32 and in PyTorch's order, so as to round as it does."""
     factor, original = positive(rope, "factor", 8.0), original_context(sizes)
     low, high = positive(rope, "low_freq_factor", 1.0), positive(rope, "high_freq_factor", 4.0)
-    exponents = np.arange(0, sizes.head_dim, 2, dtype=np.float32) / sizes.head_dim
-    with np.errstate(all="ignore"):
-        frequencies = 1 / (positive(rope, "rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
-        wavelengths = 1 / frequencies * (2 * math.pi)
-        blend = (1 / wavelengths * original - low) / (high - low)
-        between = 1 / ((1 - blend) / factor + blend)
-    divisors = np.select([wavelengths < original / high, wavelengths > original / low], [1, factor], between)
-    return Settings(tensors={"rope_freqs.weight": constant(divisors.astype(np.float32))})
+    divisors = llama3_divisors(positive(rope, "rope_theta"), sizes.head_dim, factor, original, low, high)
+    return Settings(tensors={"rope_freqs.weight": constant(divisors)})
 
 
 def _longrope(rope: Config, sizes: Sizes) -> Settings:

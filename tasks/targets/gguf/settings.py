@@ -6,30 +6,18 @@ from dataclasses import dataclass, field
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import Value, f32, u32
 from convlib.model.config import Config, setting
+from convlib.model.layout import Widths
 from convlib.tensor.base import Tensor
 
 
 @dataclass(frozen=True)
-class Sizes:
+class Sizes(Widths):
     config: Config
     """The language model's settings, with transformers' defaults filled in and rope in its classic spelling."""
     layers: int
-    hidden: int
-    inner: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     context: int
     experts: int
     """0 for a dense model."""
-
-    @property
-    def queries(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def keys(self) -> int:
-        return self.kv_heads * self.head_dim
 
 
 @dataclass(frozen=True)
@@ -60,7 +48,7 @@ def read_sizes(config: Config, has_experts: bool) -> Sizes:
     hidden, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
     experts = "num_experts" if config.get("num_local_experts") is None else "num_local_experts"
     sizes = Sizes(
-        config,
+        config=config,
         layers=count(config, "num_hidden_layers"),
         hidden=hidden,
         inner=count(config, "intermediate_size"),

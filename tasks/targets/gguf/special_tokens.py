@@ -6,16 +6,8 @@ from typing import Any
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import Value, boolean, u32
 from convlib.model.config import Config
+from convlib.model.llama_cpp import KNOWN_STOPS, SPARE_STOP_KEYS, TOKEN_ROLES
 from convlib.model.tokenizer_json import TokenizerJson
-
-ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
-"""transformers' names, and GGUF's in its own spelling."""
-# llama.cpp stops at these by their text alone.
-KNOWN_STOPS = (
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
-    *("<|return|>", "<|call|>", "<end_of_turn>", "</s>"),
-)
-SPARE_STOP_KEYS = ("eom_token_id", "eot_token_id")
 
 
 def special_keys(
@@ -30,7 +22,7 @@ def special_keys(
     A token that `named` gives by its text wins over the ids in `numbered`. `adds_bos` holds where no file says.
     """
     chosen, stops = {}, _listed(numbered, "eos", len(ids))
-    for role in ROLES:
+    for role in TOKEN_ROLES:
         entry = named.get(f"{role}_token")
         text = entry.get("content") if isinstance(entry, dict) else entry
         if found := [ids[text]] if isinstance(text, str) and text in ids else _listed(numbered, role, len(ids)):
@@ -46,7 +38,7 @@ def special_keys(
         around = _added_around(tokenizer, ids)
         adds = {role: role in around for role in ("bos", "eos")}
         chosen |= around
-    keys = {f"{ROLES[role]}_token_id": u32(id) for role, id in chosen.items()}
+    keys = {f"{TOKEN_ROLES[role]}_token_id": u32(id) for role, id in chosen.items()}
     keys |= {f"add_{role}_token": boolean(added and role in chosen) for role, added in adds.items()}
 
     recognised = {chosen["eos"], *(ids.get(text) for text in KNOWN_STOPS)}

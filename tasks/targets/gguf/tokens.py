@@ -3,31 +3,18 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
 
 from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.gguf import Value, boolean, string, strings
 from convlib.model.tokenizer_json import TokenId, TokenizerJson, read_typed
-from convlib.tasks.targets.gguf.splitting import splitting_name
+from convlib.model.tokenizer_splitting import splitting_name
 
 Files = Mapping[str, SourceFile]
 
-SPACE_MARK = "\u2581"
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # The rules of the classes that can be saved without a tokenizer.json.
 CLASS_SPLITTINGS = {"Qwen2Tokenizer": "qwen2", "GPT2Tokenizer": "gpt-2"}
-
-
-class Kind(IntEnum):
-    """GGUF's token types, which are SentencePiece's too."""
-
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
 
 
 @dataclass(frozen=True)
@@ -38,7 +25,7 @@ class Tokens:
     keys: dict[str, Value]
     """Under `tokenizer.ggml.`."""
     kinds: dict[int, int] = field(default_factory=dict)
-    """For the tokens that are not normal."""
+    """GGUF's token types, which are SentencePiece's too, for the tokens that are not normal."""
     scores: dict[int, float] | None = None
     """For SentencePiece, which joins the neighbours whose token scores highest."""
     special: dict[str, int] = field(default_factory=dict)
@@ -58,7 +45,7 @@ def read_tokens(files: Files, tokenizer: TokenizerJson | None, tokenizer_class: 
     model = tokenizer.model
     if model.type != "BPE" or model.continuing_subword_prefix or model.end_of_word_suffix:
         raise _untranslatable(f"tokenizer.json is a {model.type!r:.40} tokenizer of a kind")
-    if any(step.get("type") == "ByteLevel" for step in tokenizer.pre_tokenizers):
+    if tokenizer.is_byte_level:
         # llama.cpp skips NFC, which nearly all text is in already.
         if others := [step.get("type") for step in tokenizer.normalizers if step.get("type") != "NFC"]:
             raise _untranslatable(f"tokenizer.json has a {others[0]!r:.40} normalizer")
@@ -124,6 +111,7 @@ def _adds_space(tokenizer: TokenizerJson) -> bool:
 
 
 def _from_sentencepiece(file: SourceFile, has_json: bool) -> Tokens:
+    from gguf import TokenType
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
@@ -137,7 +125,7 @@ def _from_sentencepiece(file: SourceFile, has_json: bool) -> Tokens:
     if not has_json and (trainer.model_type != trainer.BPE or model.normalizer_spec.precompiled_charsmap):
         raise _untranslatable(f"{file.name} uses a unigram model or a normalizer")
     # A tokenizer.json lists the pieces that are matched whole among its added tokens.
-    normal = (Kind.NORMAL, Kind.USER_DEFINED) if has_json else (Kind.NORMAL,)
+    normal = (TokenType.NORMAL, TokenType.USER_DEFINED) if has_json else (TokenType.NORMAL,)
     return Tokens(
         {id: piece.piece for id, piece in enumerate(model.pieces)},
         _sentencepiece_keys(model.normalizer_spec.add_dummy_prefix),
@@ -149,10 +137,12 @@ def _from_sentencepiece(file: SourceFile, has_json: bool) -> Tokens:
 
 def _from_merge_ranks(tokenizer: TokenizerJson, keys: dict[str, Value]) -> Tokens:
     """A token scores by the first merge that makes it. Equal scores would merge from the left instead."""
+    from gguf import TokenType
+
     vocab = tokenizer.vocab
     scores: dict[int, float] = {}
     for merge in tokenizer.merges():
         if (id := vocab.get(merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge))) is not None:
             scores.setdefault(id, -len(scores))
-    kinds: dict[int, int] = {id: Kind.BYTE for text, id in vocab.items() if BYTE_TOKEN.fullmatch(text)}
+    kinds: dict[int, int] = {id: TokenType.BYTE for text, id in vocab.items() if BYTE_TOKEN.fullmatch(text)}
     return Tokens(_by_id(vocab), keys, kinds, dict.fromkeys(vocab.values(), -len(scores) - 1.0) | scores)

@@ -6,21 +6,17 @@ from convlib.errors import ConvlibError
 from convlib.formats.gguf import Value, u32
 from convlib.model import Model
 from convlib.model.config import TIED
+from convlib.model.llama_cpp import tensor_names
+from convlib.model.names import embedding_and_head
+from convlib.model.tying import is_tied, predicts_tokens
 from convlib.passes.quantize.ggml_presets import Traits
 from convlib.tasks.targets.gguf.architectures import Architecture, read_architecture
-from convlib.tasks.targets.gguf.checkpoint import (
-    EMBEDDING,
-    HEAD,
-    HEADS,
-    Scope,
-    Weights,
-    backbone,
-    check_all_taken,
-    gguf_names,
-)
+from convlib.tasks.targets.gguf.checkpoint import EMBEDDING, Scope, Weights, backbone, check_all_taken
 from convlib.tasks.targets.gguf.rope import rope_settings
-from convlib.tasks.targets.gguf.settings import Sizes, common_settings, count
+from convlib.tasks.targets.gguf.settings import common_settings, count
 from convlib.tensor.base import Tensor
+
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -42,11 +38,11 @@ def translate(model: Model) -> Translation:
     embedding = scope.take(EMBEDDING, rows, sizes.hidden)
     layers = [architecture.layer(scope.under(f"layers.{number}."), sizes) for number in range(sizes.layers)]
     last = {"model.norm.weight": architecture.final_norm(scope.take("norm.weight", sizes.hidden))}
-    last |= _head(Scope(scope.left), embedding, architecture, sizes)
-    notes = check_all_taken(scope, architecture.name)
+    last |= _head(model, Scope(scope.left), embedding, architecture)
+    notes = check_all_taken(scope, architecture.name, sees=model.config["model_type"] == "gemma3")
 
     in_layers = list(dict.fromkeys(f"model.layers.0.{name}" for layer in layers for name in layer))
-    names = gguf_names(architecture.name, [f"model.{EMBEDDING}", *in_layers, *last])
+    names = tensor_names(architecture.name, [f"model.{EMBEDDING}", *in_layers, *last])
     entries = [(names[f"model.{EMBEDDING}"], f"model.{EMBEDDING}", embedding)]
     for number, layer in enumerate(layers):
         for name, tensor in layer.items():
@@ -70,11 +66,12 @@ def translate(model: Model) -> Translation:
     )
 
 
-def _head(root: Scope, embedding: Tensor, architecture: Architecture, sizes: Sizes) -> Weights:
-    """A stored head is kept whatever the config says of tying, as transformers keeps one that differs."""
-    if name := next((name for name in HEADS if name in root), None):
-        return {HEAD: root.take(name, *embedding.shape)}
-    if sizes.config.get(TIED) is False:
+def _head(model: Model, root: Scope, embedding: Tensor, architecture: Architecture) -> Weights:
+    """A stored head is written even if it is a copy, as upstream does. Without one the embedding serves."""
+    _, stored = embedding_and_head(model.tensors)
+    if stored:
+        return {HEAD: root.take(stored, *embedding.shape)}
+    if predicts_tokens(model) and not is_tied(model):
         raise ConvlibError(
             f"The weights lack {HEAD}, and {TIED} in config.json is false. Check that both are complete."
         )

@@ -12,7 +12,9 @@ from convlib.errors import ConvlibError, some
 from convlib.formats.gguf import Value, array, boolean, string, strings
 from convlib.model import Model
 from convlib.model.config import Config, chat_templates, setting, text_config
+from convlib.model.llama_cpp import PHI3_UNSTRIPPED, TOKEN_ROLES
 from convlib.model.tokenizer_json import (
+    SPACE_MARK,
     AddedToken,
     TokenId,
     TokenizerJson,
@@ -20,8 +22,8 @@ from convlib.model.tokenizer_json import (
     read_tokenizer,
     read_typed,
 )
-from convlib.tasks.targets.gguf.special_tokens import ROLES, special_keys
-from convlib.tasks.targets.gguf.tokens import SPACE_MARK, Files, Kind, Tokens, read_tokens
+from convlib.tasks.targets.gguf.special_tokens import special_keys
+from convlib.tasks.targets.gguf.tokens import Files, Tokens, read_tokens
 
 VERSION = 1
 """Raise it when the same files give other keys, so that cached vocabularies are not used."""
@@ -34,7 +36,6 @@ FILES = (
 LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
 # The text-only Gemma 3 models share their tokenizer with the ones that see, and have no row for this token.
 NEEDS_NO_ROW = "<image_soft_token>"
-PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 ADDED_SCORE, PADDING_SCORE = -1000.0, -10000.0
 
 
@@ -48,7 +49,7 @@ class Vocabulary(Struct, frozen=True):
 def read_vocabulary(model: Model, size: int) -> Vocabulary:
     files = {name: model.files[name] for name in FILES if name in model.files}
     config = text_config(model.config) | {key: value for key, value in model.config.items() if value is not None}
-    ids = {key: config.get(key) for key in (f"{role}_token_id" for role in ROLES)}
+    ids = {key: config.get(key) for key in (f"{role}_token_id" for role in TOKEN_ROLES)}
     key = (VERSION, size, ids, {name: file.content_key() for name, file in files.items()})
     cached = remembered("gguf-vocabulary", key, lambda: msgspec.msgpack.encode(_parse(files, ids, size)))
     return msgspec.msgpack.decode(cached, type=Vocabulary)
@@ -100,6 +101,8 @@ def _added_tokens(files: Files, settings: Config, tokenizer: TokenizerJson | Non
 
 def _token_arrays(base: Tokens, added: Mapping[int, AddedToken], size: int) -> tuple[dict[str, Value], dict[str, int]]:
     """The base's keys with the arrays, and each token's id."""
+    from gguf import TokenType
+
     by_id = base.texts | {id: token.content for id, token in added.items()}
     if beyond := [f"{text!r:.40} ({id})" for id, text in by_id.items() if id >= size and text != NEEDS_NO_ROW]:
         raise ConvlibError(
@@ -107,22 +110,24 @@ def _token_arrays(base: Tokens, added: Mapping[int, AddedToken], size: int) -> t
             "Use the tokenizer that came with the weights, or resize the embedding."
         )
     texts = [by_id.get(id) or f"[PAD{id}]" for id in range(size)]
-    normal = int(Kind.NORMAL)
-    kinds = [base.kinds.get(id, normal) if by_id.get(id) else Kind.UNUSED for id in range(size)]
+    normal = int(TokenType.NORMAL)
+    kinds = [base.kinds.get(id, normal) if by_id.get(id) else TokenType.UNUSED for id in range(size)]
     for id, token in added.items():
         if id < size:
             is_control = token.special or LOOKS_SPECIAL.fullmatch(token.content)
-            kinds[id] = Kind.CONTROL if is_control else Kind.USER_DEFINED
+            kinds[id] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     keys = dict(base.keys)
     if base.scores is not None:
-        if kinds.count(Kind.BYTE) < 256:
+        if kinds.count(TokenType.BYTE) < 256:
             raise ConvlibError(
                 "The tokenizer has no tokens for single bytes, which llama.cpp needs. Choose another target."
             )
         scores = [ADDED_SCORE if id in added else base.scores.get(id, PADDING_SCORE) for id in range(size)]
         keys["scores"] = array("f32", scores)
         # llama.cpp looks for these in the text before it marks spaces.
-        texts = [t.replace(SPACE_MARK, " ") if k == Kind.USER_DEFINED else t for t, k in zip(texts, kinds, strict=True)]
+        for id, kind in enumerate(kinds):
+            if kind == TokenType.USER_DEFINED:
+                texts[id] = texts[id].replace(SPACE_MARK, " ")
     ids = {text: id for id, text in enumerate(texts)}
     if len(ids) < size:
         ((repeated, _),) = Counter(texts).most_common(1)

@@ -6,7 +6,7 @@ It is recognised from the tokenizer's own rules, so added tokens and retrained v
 from collections.abc import Sequence
 
 from convlib.errors import ConvlibError
-from convlib.model.tokenizer_json import Step
+from convlib.model.tokenizer_json import Rule
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -15,7 +15,7 @@ _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _WORDS = (_CONTRACTION, _LEAD + r"\p{L}+")
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _SYMBOLS, _SYMBOLS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
-_BYTE_LEVEL = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+BYTE_LEVEL = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 def _one_pass(*alternatives: str) -> tuple[str]:
@@ -23,8 +23,8 @@ def _one_pass(*alternatives: str) -> tuple[str]:
 
 
 PATTERNS: dict[str, tuple[str, ...]] = {
-    "gpt-2": (_BYTE_LEVEL,),
-    "smollm": (_DIGIT, _BYTE_LEVEL),
+    "gpt-2": (BYTE_LEVEL,),
+    "smollm": (_DIGIT, BYTE_LEVEL),
     "llama-bpe": _one_pass(*_WORDS, _THREE_DIGITS, _SYMBOLS),
     "qwen2": _one_pass(*_WORDS, _DIGIT, _SYMBOLS),
     "qwen35": _one_pass(_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),
@@ -35,8 +35,8 @@ PATTERNS: dict[str, tuple[str, ...]] = {
 }
 
 
-def splitting_name(steps: Sequence[Step], ignore_merges: bool) -> str:
-    patterns = tuple(pattern for step in steps for pattern in _patterns(step))
+def splitting_name(rules: Sequence[Rule], ignore_merges: bool) -> str:
+    patterns = tuple(pattern for rule in rules for pattern in _patterns(rule))
     name = next((name for name, known in PATTERNS.items() if known == patterns), None)
     if name is None:
         raise ConvlibError(
@@ -47,14 +47,14 @@ def splitting_name(steps: Sequence[Step], ignore_merges: bool) -> str:
     return "dbrx" if name == "llama-bpe" and not ignore_merges else name
 
 
-def _patterns(step: Step) -> list[str | None]:
-    """The regular expression that a step isolates, if any. None stands for a step that does something else."""
-    match step:
+def _patterns(rule: Rule) -> list[str | None]:
+    """The regular expression that a rule isolates, if any. None stands for a rule that does something else."""
+    match rule:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [_BYTE_LEVEL] if step.get("use_regex", True) else []
+            return [BYTE_LEVEL] if rule.get("use_regex", True) else []
         case {"type": "Digits", "individual_digits": True}:
             return [_DIGIT]
         case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
-            if (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True)):
+            if (rule.get("behavior"), rule.get("invert")) in (("Isolated", False), ("Removed", True)):
                 return [pattern.replace("\r", r"\r").replace("\n", r"\n")]
     return [None]
