@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 from msgspec import Meta, Struct
 
-from convlib.engine.gate import DEFAULT_MEMORY
+from convlib.engine.memory import DEFAULT_MEMORY
 from convlib.errors import ConvlibError, unknown
 from convlib.passes.quantize.rules import Rule
 from convlib.sources.location import Location

@@ -11,12 +11,12 @@ from threading import Condition, Event, Lock, Semaphore
 from convlib.engine import guards
 from convlib.engine.executor import Executor
 from convlib.engine.folder import locked
-from convlib.engine.gate import tile_budget
-from convlib.engine.groups import group_writes
+from convlib.engine.groups import group_segments
 from convlib.engine.local import LocalExecutor
+from convlib.engine.memory import tile_budget
 from convlib.engine.output import Output
 from convlib.engine.pieces import Piece, build_pieces
-from convlib.engine.survey import Survey
+from convlib.engine.staleness import Staleness
 from convlib.errors import Cancelled, ConvlibError
 from convlib.files import SourceFile
 from convlib.model import Model
@@ -107,7 +107,7 @@ class Run:
         """The most memory that one tile takes. Raises if that cannot fit under the cap."""
         budget = tile_budget(self.memory)
         orders = ([piece.write(segment) for segment in piece.pending] for piece in self.pending)
-        return max((group.weight for writes in orders for group in group_writes(writes, budget)), default=0)
+        return max((group.weight for writes in orders for group in group_segments(writes, budget)), default=0)
 
     def check(self) -> None:
         """Raise what a build would refuse before writing."""
@@ -164,7 +164,7 @@ class Run:
                 self._idle.notify_all()
 
     def _survey(self, variants: Sequence[Variant], writing: bool, planner: Planner) -> list[Job]:
-        survey = Survey()
+        survey = Staleness()
         for variant in variants:
             tile_budget(variant.settings.memory)
         plans = [planner.plan(variant) for variant in variants]

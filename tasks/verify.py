@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from convlib.artifact import Plan
-from convlib.engine.gate import DEFAULT_MEMORY, tile_budget
+from convlib.engine.memory import DEFAULT_MEMORY, tile_budget
 from convlib.engine.provenance import PROVENANCE, Provenance, read_provenance
 from convlib.engine.receipts import distrust
 from convlib.errors import ConvlibError

@@ -15,10 +15,11 @@ from typing import Any
 from uuid import uuid4
 
 from convlib.engine import worker
-from convlib.engine.executor import Write, Written
-from convlib.engine.gate import tile_budget
-from convlib.engine.groups import group_writes
+from convlib.engine.executor import Digests
+from convlib.engine.groups import group_segments
 from convlib.engine.local import LocalExecutor
+from convlib.engine.memory import tile_budget
+from convlib.engine.segments import Segment
 from convlib.errors import Cancelled, ConvlibError
 from convlib.files import LocalFile
 from convlib.tensor.stored import Stored
@@ -76,23 +77,23 @@ class ClusterExecutor:
                         "Keep source and output on a file system that every worker mounts at the same path."
                     )
 
-    def run(self, writes: Sequence[Write], advance: Callable[[int], None]) -> list[Written]:
-        if not writes:
+    def run(self, segments: Sequence[Segment], advance: Callable[[int], None]) -> list[Digests]:
+        if not segments:
             return []
-        prefix = writes[0].file.with_name(uuid4().hex)
-        futures: dict[Any, list[Write]] = {}
+        prefix = segments[0].file.with_name(uuid4().hex)
+        futures: dict[Any, list[Segment]] = {}
         try:
             with self._one_line():
-                for batch in self._batches([write for write in writes if _worth_sending(write)]):
+                for batch in self._batches([segment for segment in segments if _worth_sending(segment)]):
                     futures[self._submit(batch, prefix)] = batch
-            here = [write for write in writes if not _worth_sending(write)]
+            here = [segment for segment in segments if not _worth_sending(segment)]
             outcomes = dict(zip(map(id, here), self._local.run(here, advance), strict=True))
             for future in self._as_finished(list(futures)):
                 with self._one_line():
                     private, written = future.result()
                 self._move(private, futures[future], written, advance)
                 outcomes |= zip(map(id, futures[future]), written, strict=True)
-            return [outcomes[id(write)] for write in writes]
+            return [outcomes[id(segment)] for segment in segments]
         finally:
             for future in futures:
                 future.release()
@@ -103,26 +104,26 @@ class ClusterExecutor:
         self._local.close()
         self._client.close()
 
-    def _batches(self, writes: Sequence[Write]) -> Iterator[list[Write]]:
+    def _batches(self, segments: Sequence[Segment]) -> Iterator[list[Segment]]:
         """Enough batches for one piece to fill the cluster. Writes that share a read stay together."""
-        groups = group_writes(writes, tile_budget(self._memory))
-        sizes = [max(write.tensor.work for write in group.writes) for group in groups]
+        groups = group_segments(segments, tile_budget(self._memory))
+        sizes = [max(segment.tensor.work for segment in group.segments) for group in groups]
         limit = min(LARGEST_BATCH, max(SMALLEST_BATCH, sum(sizes) // (4 * self._threads)))
-        batch: list[Write] = []
+        batch: list[Segment] = []
         used = 0
         for group, size in zip(groups, sizes, strict=True):
             if batch and used + size > limit:
                 yield batch
                 batch, used = [], 0
-            batch += group.writes
+            batch += group.segments
             used += size
         yield from [batch] if batch else []
 
-    def _submit(self, batch: list[Write], prefix: Path) -> Any:
+    def _submit(self, batch: list[Segment], prefix: Path) -> Any:
         import cloudpickle
 
         # As bytes, so that the worker compares versions before it unpickles, and is not told the staged files.
-        order = cloudpickle.dumps([replace(write, file=prefix) for write in batch])
+        order = cloudpickle.dumps([replace(segment, file=prefix) for segment in batch])
         return self._client.submit(
             worker.compute, worker.code_version(), order, prefix, self._memory, key=f"convlib-{uuid4().hex}"
         )
@@ -145,18 +146,18 @@ class ClusterExecutor:
                 yield future
 
     def _move(
-        self, private: Path, batch: Sequence[Write], written: Sequence[Written], advance: Callable[[int], None]
+        self, private: Path, batch: Sequence[Segment], written: Sequence[Digests], advance: Callable[[int], None]
     ) -> None:
         # Opening makes a network file system look afresh.
         os.close(os.open(private, os.O_RDONLY))
         file = LocalFile.open(private)
         copies = [
-            replace(write, tensor=Stored((write.tensor.nbytes,), "U8", file, offset, write.name))
-            for write, offset in zip(batch, worker.offsets(batch), strict=True)
+            replace(segment, tensor=Stored((segment.tensor.nbytes,), "U8", file, offset, segment.name))
+            for segment, offset in zip(batch, worker.offsets(batch), strict=True)
         ]
-        for write, sent, moved in zip(batch, written, self._local.run(copies, advance), strict=True):
+        for segment, sent, moved in zip(batch, written, self._local.run(copies, advance), strict=True):
             if moved.digest != sent.digest:
-                raise ConvlibError(f"{write.name} changed on its way from a worker. Check the shared file system.")
+                raise ConvlibError(f"{segment.name} changed on its way from a worker. Check the shared file system.")
         private.unlink()
 
     @contextmanager
@@ -180,8 +181,8 @@ class ClusterExecutor:
         return ConvlibError(f"The scheduler {self._address} was lost. Run again; finished work is kept.")
 
 
-def _worth_sending(write: Write) -> bool:
+def _worth_sending(segment: Segment) -> bool:
     """Headers and plain copies of local bytes would only cross the network twice."""
-    tensor = write.tensor
+    tensor = segment.tensor
     is_local_copy = isinstance(tensor, Stored) and tensor.file.at_hand
     return bool(tensor.size and tensor.leaves) and not is_local_copy

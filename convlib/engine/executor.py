@@ -34,7 +34,7 @@ class Executor(Protocol):
     parallel: int
     """How many calls of `run` keep it busy."""
 
-    def run(self, writes: Sequence[Write], advance: Callable[[int], None]) -> list[Written]:
+    def run(self, segments: Sequence[Write], advance: Callable[[int], None]) -> list[Written]:
         """Do the writes and flush them to disk, reporting bytes as they are done.
 
         When it returns or raises, nothing writes to the files any more.

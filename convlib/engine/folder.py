@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from convlib.engine import receipts
-from convlib.engine.holdings import Holding, published_holdings, staging_folder
+from convlib.engine.existing import ExistingFile, published_files, staging_folder
 from convlib.engine.receipts import STATE, Receipt
 from convlib.errors import ConvlibError
 
@@ -39,7 +39,7 @@ def locked(folder: Path) -> Iterator[None]:
                     empty.rmdir()
 
 
-def retire(folder: Path, path: str, holding: Holding) -> str | None:
+def retire(folder: Path, path: str, holding: ExistingFile) -> str | None:
     """Take a file of ours out of the folder. One that someone changed is kept, and the note returned says where."""
     if holding.disposable:
         holding.file.unlink(missing_ok=True)
@@ -60,7 +60,7 @@ def disown(folder: Path, path: str) -> None:
             (folder / path).parent.rmdir()
 
 
-def adopt(folder: Path, holdings: dict[str, Holding]) -> None:
+def adopt(folder: Path, holdings: dict[str, ExistingFile]) -> None:
     """Give each of our files a receipt, so that it stays ours once conversion.json is withdrawn."""
     for path, holding in holdings.items():
         if not receipts.load(receipts.receipt_path(folder, path)):
@@ -72,7 +72,7 @@ def clean(folder: Path, only: str | None = None) -> list[str]:
     if not folder.is_dir():
         return []
     with locked(folder):
-        holdings = published_holdings(folder)
+        holdings = published_files(folder)
         adopt(folder, holdings)
         notes = []
         for path in sorted(holdings, key=lambda path: not holdings[path].receipt.last):

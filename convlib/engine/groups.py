@@ -4,8 +4,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from convlib.engine.executor import Write
-from convlib.engine.gate import MIB, RESERVED
+from convlib.engine.memory import MIB, RESERVED
+from convlib.engine.segments import Segment
 from convlib.errors import ConvlibError
 from convlib.tensor.base import Box, Needs, Tensor, extent, visit
 from convlib.tensor.cast import Cast
@@ -21,7 +21,7 @@ PADDING = 128
 class Group:
     """Codes, scales and biases of one weight, in every variant."""
 
-    writes: Sequence[Write]
+    segments: Sequence[Segment]
     by_rows: bool
     """The writes agree in all but their last axis, and a tile is whole rows of each. Else they agree in shape."""
     elements: int
@@ -29,7 +29,7 @@ class Group:
 
     def tiles(self) -> Iterator[Needs]:
         """A box of each write, in the order of their bytes."""
-        tensors = [write.tensor for write in self.writes]
+        tensors = [segment.tensor for segment in self.segments]
         shape = tensors[0].shape[:-1] if self.by_rows else tensors[0].shape
         limit = self.elements * math.prod(shape) // max(tensor.work for tensor in tensors)
         for box in boxes(shape, limit):
@@ -47,20 +47,20 @@ class Group:
     def too_large(self, weight: int) -> ConvlibError:
         needed = -(-(weight + RESERVED) // MIB)
         return ConvlibError(
-            f"{self.writes[0].name} cannot be computed in smaller tiles. Set memory to {needed}M or more."
+            f"{self.segments[0].name} cannot be computed in smaller tiles. Set memory to {needed}M or more."
         )
 
 
-def group_writes(writes: Sequence[Write], budget: int) -> list[Group]:
+def group_segments(segments: Sequence[Segment], budget: int) -> list[Group]:
     """Every write that has any bytes, in tiles that fit the budget."""
-    together: dict[tuple[bool, Hashable], list[Write]] = {}
-    for write in writes:
-        if tensor_size := write.tensor.size:
-            tensor, origin = write.tensor, _origin(write.tensor)
+    together: dict[tuple[bool, Hashable], list[Segment]] = {}
+    for segment in segments:
+        if tensor_size := segment.tensor.size:
+            tensor, origin = segment.tensor, _origin(segment.tensor)
             packed = tensor.work != tensor_size
             by_rows = len(tensor.shape) > 1 and (packed or tensor.shape[-1] <= tensor.tile_elements)
             key = (origin.formula, origin.leaves, tensor.shape[:-1] if by_rows else tensor.shape)
-            together.setdefault((by_rows, key), []).append(write)
+            together.setdefault((by_rows, key), []).append(segment)
     return [_fit(members, by_rows, budget) for (by_rows, _), members in together.items()]
 
 
@@ -71,11 +71,11 @@ def _origin(tensor: Tensor) -> Tensor:
     return _origin(tensor.source) if isinstance(tensor, Encoded | Cast) else tensor
 
 
-def _fit(writes: Sequence[Write], by_rows: bool, budget: int) -> Group:
-    group = Group(writes, by_rows, max(write.tensor.tile_elements for write in writes))
+def _fit(segments: Sequence[Segment], by_rows: bool, budget: int) -> Group:
+    group = Group(segments, by_rows, max(segment.tensor.tile_elements for segment in segments))
     # Half the budget leaves room for a later tile that straddles two inputs, and for a second worker.
     while (weight := group.weight) > budget // 2:
-        smaller = Group(writes, by_rows, min(group.elements, max(write.tensor.work for write in writes)) // 2)
+        smaller = Group(segments, by_rows, min(group.elements, max(segment.tensor.work for segment in segments)) // 2)
         if smaller.weight > 0.9 * weight:
             break
         group = smaller

@@ -11,10 +11,11 @@ import numpy as np
 from xxhash import xxh3_64
 
 from convlib.engine.digests import LeafDigest
-from convlib.engine.executor import Write, Written
-from convlib.engine.gate import MIB, MemoryGate, tile_budget
-from convlib.engine.groups import Group, group_writes
+from convlib.engine.executor import Digests
+from convlib.engine.groups import Group, group_segments
+from convlib.engine.memory import MIB, MemoryPool, tile_budget
 from convlib.engine.pages import flush
+from convlib.engine.segments import Segment
 from convlib.errors import BadValues, Cancelled
 from convlib.tensor.base import Box, Needs, Tensor, Tile, raw_bytes
 from convlib.tensor.stored import Stored
@@ -30,23 +31,28 @@ def usable_cores() -> int:
 class _Order:
     """The state of one call of `run`."""
 
-    def __init__(self, writes: Sequence[Write], descriptors: dict[Path, int], advance: Callable[[int], None]) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], descriptors: dict[Path, int], advance: Callable[[int], None]
+    ) -> None:
         self.descriptors = descriptors
         self.advance = advance
-        self.hashers = {id(write): xxh3_64() for write in writes}
+        self.hashers = {id(segment): xxh3_64() for segment in segments}
         # A tensor that is copied as it lies has the digest of its copy.
         self.leaves: dict[Tensor, LeafDigest] = {
-            leaf: LeafDigest(leaf) for write in writes for leaf in write.tensor.leaves if leaf is not write.tensor
+            leaf: LeafDigest(leaf)
+            for segment in segments
+            for leaf in segment.tensor.leaves
+            if leaf is not segment.tensor
         }
         self.open_streams = 0
         self.unflushed = 0
         self.error: BaseException | None = None
         self.attention = Event()
 
-    def written(self, write: Write) -> Written:
-        digest = self.hashers[id(write)].hexdigest()
-        inputs = (digest if leaf is write.tensor else self.leaves[leaf].finish() for leaf in write.tensor.leaves)
-        return Written(digest, tuple(inputs))
+    def written(self, segment: Segment) -> Digests:
+        digest = self.hashers[id(segment)].hexdigest()
+        inputs = (digest if leaf is segment.tensor else self.leaves[leaf].finish() for leaf in segment.tensor.leaves)
+        return Digests(digest, tuple(inputs))
 
 
 class _Stream:
@@ -60,12 +66,12 @@ class _Stream:
         self.reserved = ExitStack()
         self._hashed = 0
         self._turn = Condition()
-        self._offsets = [write.offset for write in group.writes]
+        self._offsets = [segment.offset for segment in group.segments]
 
     def reserve(self, cancelled: Event) -> None:
         """Announce the reads, so that a streamed source is fetched ahead of them."""
-        scratch = self.group.writes[0].file.parent
-        for leaf in dict.fromkeys(leaf for write in self.group.writes for leaf in write.tensor.leaves):
+        scratch = self.group.segments[0].file.parent
+        for leaf in dict.fromkeys(leaf for segment in self.group.segments for leaf in segment.tensor.leaves):
             self.reserved.enter_context(leaf.file.reserve(leaf.offset, leaf.nbytes, scratch, cancelled))
 
     def work(self, number: int, needs: Needs, arena: np.ndarray | None) -> int:
@@ -73,7 +79,7 @@ class _Stream:
         tile = Tile(arena)
         try:
             results = [
-                self._compute(tile, write, box) for write, (_, box) in zip(self.group.writes, needs, strict=True)
+                self._compute(tile, segment, box) for segment, (_, box) in zip(self.group.segments, needs, strict=True)
             ]
         except BaseException:
             self.skip(number)
@@ -86,9 +92,9 @@ class _Stream:
                 self._hashed += 1
                 self._turn.notify_all()
         _read_ahead(tile)
-        for write, data, offset in zip(self.group.writes, results, offsets, strict=True):
+        for segment, data, offset in zip(self.group.segments, results, offsets, strict=True):
             while data:
-                count = os.pwrite(self.order.descriptors[write.file], data, offset)
+                count = os.pwrite(self.order.descriptors[segment.file], data, offset)
                 data, offset = data[count:], offset + count
         return sum(map(len, results))
 
@@ -99,18 +105,18 @@ class _Stream:
             self._hashed += 1
             self._turn.notify_all()
 
-    def _compute(self, tile: Tile, write: Write, box: Box) -> memoryview:
+    def _compute(self, tile: Tile, segment: Segment, box: Box) -> memoryview:
         try:
-            return raw_bytes(tile.contiguous(np.asarray(tile.evaluate(write.tensor, box))))
+            return raw_bytes(tile.contiguous(np.asarray(tile.evaluate(segment.tensor, box))))
         except BadValues as error:
-            raise error.about(write.name) from None
+            raise error.about(segment.name) from None
 
     def _hash(self, tile: Tile, results: list[memoryview]) -> list[int]:
         for (tensor, box), values in tile.results.items():
             if digest := self.order.leaves.get(tensor):
                 digest.offer(box, values)
-        for write, data in zip(self.group.writes, results, strict=True):
-            self.order.hashers[id(write)].update(data)
+        for segment, data in zip(self.group.segments, results, strict=True):
+            self.order.hashers[id(segment)].update(data)
         offsets = self._offsets
         self._offsets = [offset + len(data) for offset, data in zip(offsets, results, strict=True)]
         return offsets
@@ -131,7 +137,7 @@ class LocalExecutor:
         # One piece is computed while another is flushed and recorded.
         self.parallel = 3
         self._budget = tile_budget(memory)
-        self._gate = MemoryGate(self._budget)
+        self._pool = MemoryPool(self._budget)
         self._jobs = jobs or usable_cores()
         self._workers: list[Thread] = []
         self._waiting: deque[_Stream] = deque()
@@ -141,14 +147,14 @@ class LocalExecutor:
         self._admission = Lock()
         self._closed = False
 
-    def run(self, writes: Sequence[Write], advance: Callable[[int], None]) -> list[Written]:
+    def run(self, segments: Sequence[Segment], advance: Callable[[int], None]) -> list[Digests]:
         with ExitStack() as opened:
             descriptors = {}
-            for file in {write.file for write in writes}:
+            for file in {segment.file for segment in segments}:
                 descriptors[file] = os.open(file, os.O_WRONLY)
                 opened.callback(os.close, descriptors[file])
-            order = _Order(writes, descriptors, advance)
-            streams = [_Stream(group, order) for group in group_writes(writes, self._budget)]
+            order = _Order(segments, descriptors, advance)
+            streams = [_Stream(group, order) for group in group_segments(segments, self._budget)]
             for stream in streams:
                 opened.enter_context(stream.reserved)
                 stream.reserve(self.cancelled)
@@ -156,7 +162,7 @@ class LocalExecutor:
             self._flush_until_done(order)
         if order.error:
             raise order.error
-        return [order.written(write) for write in writes]
+        return [order.written(segment) for segment in segments]
 
     def close(self) -> None:
         with self._changed:
@@ -233,7 +239,7 @@ class LocalExecutor:
             if not stream.order.error:
                 if (weight := stream.group.weigh(needs)) > self._budget:
                     raise stream.group.too_large(weight)
-                return held.enter_context(self._gate.hold(weight)), True
+                return held.enter_context(self._pool.hold(weight)), True
         except BaseException as error:
             stream.order.error = error
         return None, False

@@ -9,13 +9,13 @@ from xxhash import xxh3_64_hexdigest
 
 from convlib.artifact import Artifact, Plan
 from convlib.engine import guards, provenance, receipts
+from convlib.engine.existing import published_files, staged_files, staging_folder
 from convlib.engine.folder import adopt
-from convlib.engine.holdings import published_holdings, staged_holdings, staging_folder
 from convlib.engine.pieces import create_staged, pieces_of, take_sha256
 from convlib.engine.provenance import PROVENANCE, Recipe
 from convlib.engine.publish import publish
-from convlib.engine.receipts import Made
-from convlib.engine.survey import FileState, Survey
+from convlib.engine.receipts import SegmentRecord
+from convlib.engine.staleness import OutputFile, Staleness
 from convlib.errors import some
 from convlib.files import SourceFile, stamp
 
@@ -23,23 +23,23 @@ from convlib.files import SourceFile, stamp
 class Output:
     """Making one surveys the folder and changes nothing. The methods that write expect the folder to be locked."""
 
-    def __init__(self, folder: Path, plan: Plan, recipe: Recipe, survey: Survey) -> None:
+    def __init__(self, folder: Path, plan: Plan, recipe: Recipe, survey: Staleness) -> None:
         self.folder, self.plan, self._recipe, self._survey = folder, plan, recipe, survey
         self.closing_paths = [*(manifest.path for manifest in plan.manifests), PROVENANCE]
         paths = [*(artifact.path for artifact in plan.artifacts), *self.closing_paths]
         guards.check_paths(paths)
-        self._held = published_holdings(folder)
+        self._held = published_files(folder)
         self.obsolete = sorted(self._held.keys() - set(paths))
         self.foreign = guards.foreign_files(folder, paths, plan.claims, self._held)
-        self.files = survey.files(folder, plan.artifacts, self._held, staged_holdings(folder))
+        self.files = survey.files(folder, plan.artifacts, self._held, staged_files(folder))
         self.pieces = [piece for file in self.files for piece in pieces_of(file)]
         self.built: list[str] = []
         self.notes = list(plan.notes)
         self.published = False
-        self._closing: list[FileState] = []
+        self._closing: list[OutputFile] = []
 
     @property
-    def stale(self) -> list[FileState]:
+    def stale(self) -> list[OutputFile]:
         return [file for file in self.files if not file.current]
 
     @property
@@ -91,7 +91,7 @@ class Output:
     def sources(self) -> set[SourceFile]:
         return {leaf.file for file in self.files for segment in file.segments for leaf in segment.tensor.leaves}
 
-    def _closing_files(self) -> list[FileState]:
+    def _closing_files(self) -> list[OutputFile]:
         """The manifests and conversion.json, which describe the finished artifacts."""
         if not self._closing:
             for file in self.files:
@@ -99,13 +99,13 @@ class Output:
             digests = {file.artifact.path: file.sha256 for file in self.files if file.sha256}
             texts = {manifest.path: manifest.render(digests) for manifest in self.plan.manifests}
             made = {file.artifact.path: file.receipt().segments for file in self.files}
-            made |= {path: (Made("", 0, len(text), xxh3_64_hexdigest(text)),) for path, text in texts.items()}
+            made |= {path: (SegmentRecord("", 0, len(text), xxh3_64_hexdigest(text)),) for path, text in texts.items()}
             texts[PROVENANCE] = provenance.render(self.plan.provenance, self._recipe, made)
             artifacts = [Artifact(path, [text], last=path != PROVENANCE) for path, text in texts.items()]
             self._closing = self._survey.files(self.folder, artifacts, self._held, [])
         return self._closing
 
-    def _refresh(self, files: list[FileState]) -> None:
+    def _refresh(self, files: list[OutputFile]) -> None:
         for file in files:
             if file.current:
                 path = receipts.receipt_path(self.folder, file.artifact.path)
@@ -125,13 +125,15 @@ class Output:
             raise guards.changed_meanwhile(self.folder / arrived[0])
 
 
-def _stage_literal(file: FileState) -> None:
+def _stage_literal(file: OutputFile) -> None:
     create_staged(file)
     with file.staged.open("r+b") as opened:
         for segment in file.segments:
             text = segment.tensor.numpy().tobytes()
             opened.write(text)
-            file.made[segment] = Made("", segment.offset, len(text), xxh3_64_hexdigest(text), segment.tensor.formula)
+            file.made[segment] = SegmentRecord(
+                "", segment.offset, len(text), xxh3_64_hexdigest(text), segment.tensor.formula
+            )
         opened.flush()
         os.fsync(opened.fileno())
 

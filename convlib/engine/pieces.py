@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from convlib.engine import receipts
-from convlib.engine.executor import Executor, Write, Written
+from convlib.engine.executor import Digests, Executor
 from convlib.engine.pages import release
-from convlib.engine.receipts import Input, Made, Receipt
+from convlib.engine.receipts import Input, Receipt, SegmentRecord
 from convlib.engine.segments import Segment
-from convlib.engine.survey import FileState, place
+from convlib.engine.staleness import OutputFile, place
 from convlib.files import CHUNK, LocalFile
 from convlib.tensor.stored import Stored
 
@@ -23,7 +23,7 @@ _RECORDING = Lock()
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    file: FileState
+    file: OutputFile
     label: str
     segments: Sequence[Segment]
 
@@ -49,22 +49,22 @@ class Piece:
         computed = (segment for segment in self.pending if segment not in self.file.copies)
         return list(dict.fromkeys(leaf for segment in computed for leaf in segment.tensor.leaves))
 
-    def write(self, segment: Segment) -> Write:
+    def write(self, segment: Segment) -> Segment:
         tensor = segment.tensor
         if segment in self.file.copies:
             donor, made = self.file.copies[segment]
             tensor = Stored((made.size,), "U8", LocalFile.open(donor), made.offset, segment.name)
-        return Write(self.file.staged, segment.offset, segment.name, tensor)
+        return Segment(self.file.staged, segment.offset, segment.name, tensor)
 
 
-def pieces_of(file: FileState) -> list[Piece]:
+def pieces_of(file: OutputFile) -> list[Piece]:
     labelled: dict[str, list[Segment]] = {"": []}
     for segment in file.segments:
         labelled.setdefault(segment.piece, []).append(segment)
     return [Piece(file, label, segments) for label, segments in labelled.items()]
 
 
-def create_staged(file: FileState) -> None:
+def create_staged(file: OutputFile) -> None:
     file.staged.parent.mkdir(parents=True, exist_ok=True)
     file.staged.touch()
     os.truncate(file.staged, file.size)
@@ -72,7 +72,7 @@ def create_staged(file: FileState) -> None:
 
 def build_pieces(pieces: Sequence[Piece], executor: Executor, advance: Callable[[int], None]) -> None:
     """Build twins side by side. A second round computes any tensor whose copy turned out to be damaged."""
-    results: dict[Segment, Made] = {}
+    results: dict[Segment, SegmentRecord] = {}
     while todo := [(piece, segment) for piece in pieces for segment in piece.pending if segment not in results]:
         outcomes = executor.run([piece.write(segment) for piece, segment in todo], advance)
         for (piece, segment), written in zip(todo, outcomes, strict=True):
@@ -90,11 +90,11 @@ def build_pieces(pieces: Sequence[Piece], executor: Executor, advance: Callable[
             take_sha256(piece.file)
 
 
-def save_staged(file: FileState, label: str, made: Sequence[Made]) -> None:
+def save_staged(file: OutputFile, label: str, made: Sequence[SegmentRecord]) -> None:
     receipts.save(file.staged.with_suffix(f".{xxh3_64_hexdigest(label.encode())}.json"), Receipt(tuple(made)))
 
 
-def take_sha256(file: FileState) -> None:
+def take_sha256(file: OutputFile) -> None:
     if file.artifact.sha256 and not file.sha256:
         hasher, buffer = hashlib.sha256(), memoryview(bytearray(CHUNK))
         with file.location.open("rb", buffering=0) as opened:
@@ -104,8 +104,8 @@ def take_sha256(file: FileState) -> None:
         file.sha256 = hasher.hexdigest()
 
 
-def _record(segment: Segment, written: Written) -> Made:
+def _record(segment: Segment, written: Digests) -> SegmentRecord:
     tensor = segment.tensor
     pairs = zip(tensor.leaves, written.inputs, strict=True)
     inputs = tuple(Input(leaf.name, place(leaf), digest) for leaf, digest in pairs)
-    return Made(segment.name, segment.offset, tensor.nbytes, written.digest, tensor.formula, inputs)
+    return SegmentRecord(segment.name, segment.offset, tensor.nbytes, written.digest, tensor.formula, inputs)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from convlib.engine.receipts import Made, is_inside
+from convlib.engine.receipts import SegmentRecord, is_inside
 from convlib.errors import ConvlibError
 
 FORMAT = 1
@@ -37,11 +37,12 @@ class FileRecord(Struct, frozen=True):
     segments: tuple[tuple[str, Annotated[int, Meta(ge=0)], str], ...]
     """Name, size and xxh3-64 of each run of bytes, in order. Headers and padding have an empty name."""
 
-    def made(self) -> tuple[Made, ...]:
+    def with_offsets(self) -> tuple[SegmentRecord, ...]:
         """The segments with their offsets."""
         offsets = accumulate((size for _, size, _ in self.segments), initial=0)
         return tuple(
-            Made(name, at, size, digest) for (name, size, digest), at in zip(self.segments, offsets, strict=False)
+            SegmentRecord(name, at, size, digest)
+            for (name, size, digest), at in zip(self.segments, offsets, strict=False)
         )
 
 
@@ -56,7 +57,7 @@ class _Document(Struct):
     convlib: Provenance
 
 
-def render(fields: Mapping[str, Any], recipe: Recipe, files: Mapping[str, Sequence[Made]]) -> bytes:
+def render(fields: Mapping[str, Any], recipe: Recipe, files: Mapping[str, Sequence[SegmentRecord]]) -> bytes:
     records = {
         path: FileRecord(sum(made.size for made in parts), tuple((m.name, m.size, m.digest) for m in parts))
         for path, parts in sorted(files.items())

@@ -13,15 +13,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from convlib.engine import receipts
+from convlib.engine.existing import ExistingFile, staging_folder
 from convlib.engine.folder import disown, retire
-from convlib.engine.holdings import Holding, staging_folder
 from convlib.engine.pieces import save_staged
 from convlib.engine.provenance import PROVENANCE
-from convlib.engine.survey import FileState
+from convlib.engine.staleness import OutputFile
 from convlib.files import stamp
 
 
-def publish(folder: Path, files: Sequence[FileState], held: Mapping[str, Holding], foreign: Sequence[str]) -> list[str]:
+def publish(
+    folder: Path, files: Sequence[OutputFile], held: Mapping[str, ExistingFile], foreign: Sequence[str]
+) -> list[str]:
     """`files` are complete and flushed. Returns what the user should hear."""
     planned = {file.artifact.path: file for file in files}
     leaving = [path for path in held if path not in planned or not planned[path].current]
@@ -68,11 +70,11 @@ def publish(folder: Path, files: Sequence[FileState], held: Mapping[str, Holding
     return [note for note in notes if note]
 
 
-def _paths(files: Sequence[FileState], *, current: bool) -> list[str]:
+def _paths(files: Sequence[OutputFile], *, current: bool) -> list[str]:
     return [file.artifact.path for file in files if file.current == current]
 
 
-def _receipt_path(file: FileState) -> Path:
+def _receipt_path(file: OutputFile) -> Path:
     return receipts.receipt_path(file.folder, file.artifact.path)
 
 

@@ -15,8 +15,9 @@ from uuid import uuid4
 from xxhash import xxh3_64
 
 import convlib
-from convlib.engine.executor import Write, Written
+from convlib.engine.executor import Digests
 from convlib.engine.local import LocalExecutor
+from convlib.engine.segments import Segment
 from convlib.errors import ConvlibError
 from convlib.files import stamp
 
@@ -52,25 +53,25 @@ def stamps(paths: Sequence[Path]) -> list[tuple[int, ...] | None]:
     return [look(path) for path in paths]
 
 
-def offsets(writes: Sequence[Write]) -> list[int]:
+def offsets(segments: Sequence[Segment]) -> list[int]:
     """Where each write lies in the private file."""
-    return list(accumulate((write.tensor.nbytes for write in writes[:-1]), initial=0))
+    return list(accumulate((segment.tensor.nbytes for segment in segments[:-1]), initial=0))
 
 
-def compute(version: str, order: bytes, prefix: Path, memory: int) -> tuple[Path, list[Written]]:
-    """Do the pickled writes, one after another, into a new file whose name starts with `prefix`."""
+def compute(version: str, order: bytes, prefix: Path, memory: int) -> tuple[Path, list[Digests]]:
+    """Do the pickled segments, one after another, into a new file whose name starts with `prefix`."""
     from distributed import get_worker
 
     worker = get_worker()
     # A worker may have joined since the client checked.
     if version != code_version():
         raise other_version(worker.address, code_version(), version)
-    writes = pickle.loads(order)
+    segments = pickle.loads(order)
     private = prefix.with_suffix(f".{uuid4().hex}.private")
     try:
         private.touch(exist_ok=False)
         with _shared_executor(memory, worker.state.nthreads) as executor:
-            placed = [replace(w, file=private, offset=at) for w, at in zip(writes, offsets(writes), strict=True)]
+            placed = [replace(w, file=private, offset=at) for w, at in zip(segments, offsets(segments), strict=True)]
             return private, executor.run(placed, lambda size: None)
     except BaseException as error:
         with suppress(OSError):

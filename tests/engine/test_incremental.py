@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convlib.engine import folder, receipts, survey
+from convlib.engine import folder, receipts, staleness
 from tests.engine.conftest import Project
 from tests.support.builds import computed, contents, flip_bit, rewritten, stamps
 from tests.support.models import llama_config, llama_shapes
@@ -25,8 +25,8 @@ def shard_of(output, name):
 def test_a_second_build_reads_no_weights_and_writes_nothing(project, settled, monkeypatch):
     project.build()
     before = stamps(project.output)
-    monkeypatch.setattr(survey, "range_digest", None)
-    monkeypatch.setattr("convlib.engine.holdings.range_digest", None)
+    monkeypatch.setattr(staleness, "range_digest", None)
+    monkeypatch.setattr("convlib.engine.existing.range_digest", None)
     assert project.build().built == []
     assert stamps(project.output) == before
 
@@ -37,7 +37,7 @@ def test_a_touched_source_is_checked_once_and_rewrites_nothing(project, settled,
     for path in project.source.iterdir():
         os.utime(path, (1, 1))
     assert project.build().built == []
-    monkeypatch.setattr(survey, "range_digest", None)
+    monkeypatch.setattr(staleness, "range_digest", None)
     assert project.build().built == []
     assert stamps(project.output) == before
 

@@ -11,10 +11,10 @@ import pytest
 import xxhash
 
 from convlib import ConvlibError
-from convlib.engine.executor import Write
-from convlib.engine.gate import MIB, MemoryGate
-from convlib.engine.groups import group_writes
+from convlib.engine.groups import group_segments
 from convlib.engine.local import LocalExecutor
+from convlib.engine.memory import MIB, MemoryPool
+from convlib.engine.segments import Segment
 from convlib.files import LocalFile
 from convlib.formats.safetensors import file_parts
 from convlib.tensor import base
@@ -36,7 +36,7 @@ def execute(tensors, path, jobs):
     offsets = np.cumsum([0, *(tensor.nbytes for tensor in tensors)])
     executor = LocalExecutor(512 * MIB, jobs)
     try:
-        return executor.run([Write(path, int(at), "name", t) for t, at in zip(tensors, offsets, strict=False)], int)
+        return executor.run([Segment(path, int(at), "name", t) for t, at in zip(tensors, offsets, strict=False)], int)
     finally:
         executor.close()
 
@@ -66,14 +66,14 @@ def test_variants_and_their_digests_come_from_one_read(tmp_path, monkeypatch):
 
 def test_tiles_shrink_to_the_budget_and_one_that_cannot_is_refused(tmp_path):
     leaf = stored(tmp_path / "source", np.zeros((512, 1024), np.float32))
-    writes = [Write(tmp_path, 0, "wide", part) for part in encode(leaf, mlx_encoding(bits=4))]
-    assert group_writes(writes, MIB)[0].weight <= MIB < group_writes(writes, 64 * MIB)[0].weight
+    writes = [Segment(tmp_path, 0, "wide", part) for part in encode(leaf, mlx_encoding(bits=4))]
+    assert group_segments(writes, MIB)[0].weight <= MIB < group_segments(writes, 64 * MIB)[0].weight
     with pytest.raises(ConvlibError, match="wide cannot be computed in smaller tiles"):
-        group_writes(writes, 1000)
+        group_segments(writes, 1000)
 
 
 def test_the_gate_holds_a_tile_back_until_there_is_room():
-    gate, entered = MemoryGate(100), threading.Event()
+    gate, entered = MemoryPool(100), threading.Event()
 
     def second():
         with gate.hold(60):

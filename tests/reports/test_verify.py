@@ -60,7 +60,7 @@ def relative_error(stored, exact):
 
 def locate(folder, name):
     files = read_provenance(folder).files
-    return next((folder / path, made) for path in files for made in files[path].made() if made.name == name)
+    return next((folder / path, made) for path in files for made in files[path].with_offsets() if made.name == name)
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_a_copy_passes_without_its_source_and_is_left_untouched(copy):
 @given(data=st.data())
 def test_one_flipped_bit_anywhere_is_caught_and_named(copy, data):
     files = read_provenance(copy).files
-    path, made = data.draw(st.sampled_from([(path, made) for path in files for made in files[path].made()]))
+    path, made = data.draw(st.sampled_from([(path, made) for path in files for made in files[path].with_offsets()]))
     offset = made.offset + data.draw(st.integers(0, made.size - 1))
     flip_bit(copy / path, offset)
     fault = report(copy)["faults"][0]

@@ -13,11 +13,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from convlib.artifact import Plan
-from convlib.engine.executor import Write
 from convlib.engine.local import usable_cores
 from convlib.engine.provenance import FileRecord
-from convlib.engine.receipts import Made
-from convlib.engine.segments import lay_out
+from convlib.engine.receipts import SegmentRecord
+from convlib.engine.segments import Segment, lay_out
 from convlib.errors import BadValues, some
 from convlib.files import LocalFile
 from convlib.reports.verify.integrity import WEIGHT_FILES
@@ -31,7 +30,7 @@ class Entry:
 
     file: str
     name: str
-    segments: tuple[Made, ...]
+    segments: tuple[SegmentRecord, ...]
 
     @property
     def is_weight(self) -> bool:
@@ -44,7 +43,7 @@ class Entry:
 
 def entries(records: Mapping[str, FileRecord]) -> Iterator[Entry]:
     for path, record in records.items():
-        segments = record.made()
+        segments = record.with_offsets()
         named = {made.name: [made] for made in segments if made.name}
         for suffix in (".scales", ".biases"):
             for name in [name for name in named if name.endswith(suffix)]:
@@ -68,7 +67,7 @@ def compare(
         weight = entry.weight(damaged)
         tensors = [planned.get((entry.file, made.name or made.offset)) for made in entry.segments]
         pairs = zip(entry.segments, tensors, strict=True)
-        writes = [Write(folder / entry.file, m.offset, m.name, t) for m, t in pairs if t and t.nbytes == m.size]
+        writes = [Segment(folder / entry.file, m.offset, m.name, t) for m, t in pairs if t and t.nbytes == m.size]
         if len(writes) < len(tensors):
             return replace(weight, status="differs")
         try:

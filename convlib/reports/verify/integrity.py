@@ -8,7 +8,7 @@ from pathlib import Path
 from convlib.engine.digests import range_digest
 from convlib.engine.local import usable_cores
 from convlib.engine.provenance import PROVENANCE, FileRecord
-from convlib.engine.receipts import Made
+from convlib.engine.receipts import SegmentRecord
 from convlib.errors import ConvlibError, some
 from convlib.files import LocalFile
 from convlib.formats.safetensors import LFS_POINTER
@@ -30,10 +30,10 @@ class Integrity:
 
 def check_integrity(folder: Path, records: Mapping[str, FileRecord]) -> Integrity:
     files = {path: LocalFile.open(folder / path) for path in records if (folder / path).is_file()}
-    segments = [(path, made) for path, record in records.items() for made in record.made()]
+    segments = [(path, made) for path, record in records.items() for made in record.with_offsets()]
     with ThreadPoolExecutor(min(usable_cores(), MOST_READERS)) as pool:
         verdicts = list(pool.map(lambda item: item[0] in files and _holds(files[item[0]], item[1]), segments))
-    broken: dict[str, list[Made]] = {path: [] for path in records}
+    broken: dict[str, list[SegmentRecord]] = {path: [] for path in records}
     for (path, made), intact in zip(segments, verdicts, strict=True):
         if not intact:
             broken[path].append(made)
@@ -57,20 +57,20 @@ def check_integrity(folder: Path, records: Mapping[str, FileRecord]) -> Integrit
     return Integrity(faults, notes, {(path, made.name) for path in records for made in broken[path]})
 
 
-def _holds(file: LocalFile, made: Made) -> bool:
+def _holds(file: LocalFile, made: SegmentRecord) -> bool:
     return made.offset + made.size <= file.size and range_digest(file, made.offset, made.size) == made.digest
 
 
-def _tensors(path: str, segments: list[Made] | tuple[Made, ...]) -> tuple[str, ...]:
+def _tensors(path: str, segments: list[SegmentRecord] | tuple[SegmentRecord, ...]) -> tuple[str, ...]:
     return tuple(made.name for made in segments if made.name and made.size and path.endswith(WEIGHT_FILES))
 
 
-def _diagnose(path: str, file: LocalFile, broken: list[Made], records: Mapping[str, FileRecord]) -> Fault:
+def _diagnose(path: str, file: LocalFile, broken: list[SegmentRecord], records: Mapping[str, FileRecord]) -> Fault:
     record, names = records[path], _tensors(path, broken)
     if not path.endswith(WEIGHT_FILES):
         return Fault("damaged", f"{path} has changed since it was built.", path)
     for other, its in records.items():
-        if other != path and its.size == file.size and all(_holds(file, made) for made in its.made()):
+        if other != path and its.size == file.size and all(_holds(file, made) for made in its.with_offsets()):
             return Fault("swapped", f"{path} holds what belongs in {other}.", path, names)
     if file.size >= len(LFS_POINTER) and file.read(0, len(LFS_POINTER)) == LFS_POINTER:
         return Fault("missing", f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.", path, names)

@@ -8,9 +8,9 @@ from threading import Event
 import numpy as np
 from xxhash import xxh3_64
 
-from convlib.engine.executor import Write
-from convlib.engine.gate import MemoryGate
-from convlib.engine.groups import Group, group_writes
+from convlib.engine.groups import Group, group_segments
+from convlib.engine.memory import MemoryPool
+from convlib.engine.segments import Segment
 from convlib.errors import Cancelled
 from convlib.files import LocalFile
 from convlib.reports.verify.decoders import Decoder, packed_decoder, plain_decoder
@@ -63,18 +63,18 @@ class Meter:
     """Threads may share one. Their tiles together stay within the budget."""
 
     def __init__(self, budget: int) -> None:
-        self._budget, self._gate = budget, MemoryGate(budget)
+        self._budget, self._pool = budget, MemoryPool(budget)
         self.cancelled = Event()
 
-    def measure(self, writes: Sequence[Write], file: LocalFile | None) -> Measure:
+    def measure(self, writes: Sequence[Segment], file: LocalFile | None) -> Measure:
         """`writes` are one weight's planned parts, at their offsets in `file`. With no file, nothing is decoded."""
         exact, decoder = _exact_and_decoder([write.tensor for write in writes])
         label = decoder.label if decoder else writes[0].tensor.dtype
         result = Measure(label, exact.size, {}, decoded=bool(file and decoder))
         hashers = {write.name: xxh3_64() for write in writes}
-        for group in group_writes(writes, self._budget):
+        for group in group_segments(writes, self._budget):
             for made, stored, values in self._tiles(group, file if decoder else None, exact):
-                for write, array in zip(group.writes, made, strict=True):
+                for write, array in zip(group.segments, made, strict=True):
                     hashers[write.name].update(raw_bytes(array))
                 if decoder and values is not None:
                     with np.errstate(all="ignore"):
@@ -87,14 +87,16 @@ class Meter:
         self, group: Group, file: LocalFile | None, exact: Tensor
     ) -> Iterator[tuple[list[np.ndarray], list[np.ndarray], np.ndarray | None]]:
         """For each tile: the parts as the source gives them, the parts in the file, and the source's values."""
-        stored = [Stored(w.tensor.shape, w.tensor.dtype, file, w.offset, w.name) for w in group.writes] if file else []
+        stored = (
+            [Stored(w.tensor.shape, w.tensor.dtype, file, w.offset, w.name) for w in group.segments] if file else []
+        )
         for needs in group.tiles():
             if self.cancelled.is_set():
                 raise Cancelled
             box = needs[0][1]
             read: list[tuple[Tensor, Box]] = [(part, need[1]) for part, need in zip(stored, needs, strict=False)]
             read += [(exact, (*box[:-1], (0, exact.shape[-1])) if group.by_rows else box)] if file else []
-            with self._gate.hold(min(group.weigh([*needs, *read]) + DECODER_BYTES, self._budget)) as arena:
+            with self._pool.hold(min(group.weigh([*needs, *read]) + DECODER_BYTES, self._budget)) as arena:
                 tile = Tile(arena)
                 arrays = [tile.contiguous(np.asarray(tile.evaluate(*need))) for need in (*needs, *read)]
                 yield arrays[: len(needs)], arrays[len(needs) : -1], arrays[-1] if file else None

@@ -8,23 +8,23 @@ from pathlib import Path
 from convlib.engine import receipts
 from convlib.engine.digests import range_digest
 from convlib.engine.provenance import PROVENANCE, read_provenance
-from convlib.engine.receipts import STATE, Made, Receipt
+from convlib.engine.receipts import STATE, Receipt, SegmentRecord
 from convlib.errors import ConvlibError
 from convlib.files import LocalFile, stamp
 
 
 @dataclass(frozen=True)
-class Holding:
+class ExistingFile:
     file: Path
     receipt: Receipt
-    intact: tuple[Made, ...]
+    intact: tuple[SegmentRecord, ...]
     whole: bool
     """The file is exactly what the receipt describes."""
     disposable: bool
     """It holds nothing that someone else wrote: it is whole, cut short or gone."""
 
 
-def published_holdings(folder: Path) -> dict[str, Holding]:
+def published_files(folder: Path) -> dict[str, ExistingFile]:
     """Each file that we published. Where a receipt is lost, conversion.json still tells what we wrote."""
     known = receipts.published(folder)
     if PROVENANCE not in known or not all(known.values()):
@@ -36,9 +36,9 @@ def staging_folder(folder: Path) -> Path:
     return folder / STATE / "staged"
 
 
-def staged_holdings(folder: Path) -> list[Holding]:
+def staged_files(folder: Path) -> list[ExistingFile]:
     """The finished pieces of each staged file. Their bytes are always checked, so no crash can have torn them."""
-    pieces: dict[Path, list[Made]] = {file: [] for file in sorted(staging_folder(folder).glob("*.part"))}
+    pieces: dict[Path, list[SegmentRecord]] = {file: [] for file in sorted(staging_folder(folder).glob("*.part"))}
     for path in sorted(staging_folder(folder).glob("*.json")):
         file = path.with_name(path.name.partition(".")[0] + ".part")
         if file in pieces and (receipt := receipts.load(path)):
@@ -52,15 +52,15 @@ def _from_provenance(folder: Path) -> dict[str, Receipt]:
     except ConvlibError:
         return {}
     itself = LocalFile.open(folder / PROVENANCE)
-    own = Receipt((Made("", 0, itself.size, range_digest(itself, 0, itself.size)),))
-    return {PROVENANCE: own} | {path: Receipt(record.made()) for path, record in files.items()}
+    own = Receipt((SegmentRecord("", 0, itself.size, range_digest(itself, 0, itself.size)),))
+    return {PROVENANCE: own} | {path: Receipt(record.with_offsets()) for path, record in files.items()}
 
 
-def _examine(path: Path, receipt: Receipt) -> Holding:
+def _examine(path: Path, receipt: Receipt) -> ExistingFile:
     if not path.is_file():
-        return Holding(path, receipt, (), whole=False, disposable=not os.path.lexists(path))
+        return ExistingFile(path, receipt, (), whole=False, disposable=not os.path.lexists(path))
     if stamp(path.stat()) == receipt.stamp:
-        return Holding(path, receipt, receipt.segments, whole=True, disposable=True)
+        return ExistingFile(path, receipt, receipt.segments, whole=True, disposable=True)
     file = LocalFile.open(path)
     present = [made for made in receipt.segments if made.offset + made.size <= file.size]
     intact = tuple(made for made in present if range_digest(file, made.offset, made.size) == made.digest)
@@ -69,8 +69,8 @@ def _examine(path: Path, receipt: Receipt) -> Holding:
     ours = len(intact) == len(present) and file.size <= size and (bool(intact) or not file.size)
     checked = Receipt(receipt.segments, file.seen, receipt.sha256, receipt.last)
     whole = ours and file.size == size
-    return Holding(path, checked if whole else receipt, intact, whole, disposable=ours)
+    return ExistingFile(path, checked if whole else receipt, intact, whole, disposable=ours)
 
 
-def _end(segments: Iterable[Made]) -> int:
+def _end(segments: Iterable[SegmentRecord]) -> int:
     return max((made.offset + made.size for made in segments), default=0)

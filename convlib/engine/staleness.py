@@ -13,8 +13,8 @@ from xxhash import xxh3_64_hexdigest
 
 from convlib.artifact import Artifact
 from convlib.engine.digests import range_digest
-from convlib.engine.holdings import Holding, staging_folder
-from convlib.engine.receipts import Input, Made, Receipt
+from convlib.engine.existing import ExistingFile, staging_folder
+from convlib.engine.receipts import Input, Receipt, SegmentRecord
 from convlib.engine.segments import Segment, lay_out
 from convlib.errors import some
 from convlib.tensor.stored import Stored
@@ -25,15 +25,15 @@ def place(leaf: Stored) -> str | None:
 
 
 @dataclass(eq=False)
-class FileState:
+class OutputFile:
     folder: Path
     artifact: Artifact
     segments: list[Segment]
     current: bool = False
     """The published file is the planned one."""
-    made: dict[Segment, Made] = field(default_factory=dict)
+    made: dict[Segment, SegmentRecord] = field(default_factory=dict)
     """What is in place: in the published file if that is current, else in the staged one."""
-    copies: dict[Segment, tuple[Path, Made]] = field(default_factory=dict)
+    copies: dict[Segment, tuple[Path, SegmentRecord]] = field(default_factory=dict)
     causes: dict[Segment, str] = field(default_factory=dict)
     """Why each of the other segments must be computed."""
     fault: str = ""
@@ -69,20 +69,24 @@ class FileState:
         return self.fault or some(causes, 3) or "its unchanged tensors are copied into a new file"
 
 
-class Survey:
+class Staleness:
     """One for all the variants of a run, so that a doubtful source tensor is read once."""
 
     def __init__(self) -> None:
         self._digests: dict[Stored, str] = {}
 
     def files(
-        self, folder: Path, artifacts: Sequence[Artifact], published: Mapping[str, Holding], staged: Sequence[Holding]
-    ) -> list[FileState]:
-        states = [FileState(folder, artifact, lay_out(artifact)) for artifact in artifacts]
+        self,
+        folder: Path,
+        artifacts: Sequence[Artifact],
+        published: Mapping[str, ExistingFile],
+        staged: Sequence[ExistingFile],
+    ) -> list[OutputFile]:
+        states = [OutputFile(folder, artifact, lay_out(artifact)) for artifact in artifacts]
         stale = [state for state in states if not self._is_current(state, published.get(state.artifact.path))]
         if stale:
             being_written = {state.staged for state in stale}
-            donors: dict[str, list[tuple[Path, Made]]] = {}
+            donors: dict[str, list[tuple[Path, SegmentRecord]]] = {}
             for holding in [*published.values(), *(held for held in staged if held.file not in being_written)]:
                 for made in holding.intact:
                     donors.setdefault(made.name, []).append((holding.file, made))
@@ -92,7 +96,7 @@ class Survey:
                 self._find_copies(state, donors)
         return states
 
-    def _is_current(self, state: FileState, holding: Holding | None) -> bool:
+    def _is_current(self, state: OutputFile, holding: ExistingFile | None) -> bool:
         if not holding or not holding.whole or len(holding.intact) != len(state.segments):
             return False
         pairs = list(zip(state.segments, holding.intact, strict=True))
@@ -102,13 +106,13 @@ class Survey:
         state.made = {segment: _refreshed(segment, made) for segment, made in pairs}
         return True
 
-    def _salvage(self, state: FileState, finished: Sequence[Made]) -> None:
+    def _salvage(self, state: OutputFile, finished: Sequence[SegmentRecord]) -> None:
         at = {(segment.name, segment.offset): segment for segment in state.segments}
         for made in finished:
             if (segment := at.get((made.name, made.offset))) and not self._change(segment, made):
                 state.made[segment] = _refreshed(segment, made)
 
-    def _find_copies(self, state: FileState, donors: Mapping[str, list[tuple[Path, Made]]]) -> None:
+    def _find_copies(self, state: OutputFile, donors: Mapping[str, list[tuple[Path, SegmentRecord]]]) -> None:
         own = state.folder / state.artifact.path
         literals = {made.formula for _, made in donors.get("", ())}
         for segment in state.segments:
@@ -125,7 +129,7 @@ class Survey:
                 state.causes.setdefault(segment, cause)
             state.causes.setdefault(segment, f"{segment.name} is new")
 
-    def _change(self, segment: Segment, made: Made) -> str:
+    def _change(self, segment: Segment, made: SegmentRecord) -> str:
         """What makes the segment differ from what was made, or nothing."""
         if not made.formula:
             return "its receipt was lost or forgotten"
@@ -146,13 +150,13 @@ class Survey:
         return self._digests[leaf] == before.digest
 
 
-def _refreshed(segment: Segment, made: Made) -> Made:
+def _refreshed(segment: Segment, made: SegmentRecord) -> SegmentRecord:
     """The record, with the places that its unchanged inputs have now."""
     pairs = zip(segment.tensor.leaves, made.inputs, strict=True)
     return replace(made, inputs=tuple(Input(leaf.name, place(leaf), before.digest) for leaf, before in pairs))
 
 
-def _fault(holding: Holding | None) -> str:
+def _fault(holding: ExistingFile | None) -> str:
     if holding is None:
         return "it has not been built"
     if holding.whole:
