@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from convlib.files import SourceFile
 from convlib.tensor.base import Tensor
+
+if TYPE_CHECKING:
+    from convlib.formats.gguf import Header
 
 
 @dataclass(frozen=True)
@@ -41,3 +44,5 @@ class Model:
     """The adapters merged into `tensors`, in order, as stored."""
     tied_in_config_alone: bool = False
     """The source's config said tied of a head that differs from the embedding. `config` has been corrected."""
+    gguf: Header | None = None
+    """For a GGUF source, its keys and tensors as stored, with its splits joined."""

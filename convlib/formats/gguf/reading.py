@@ -2,8 +2,11 @@
 
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
+
+from convlib.cache import remembered
 from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.gguf.tensors import ALIGNMENT, ALIGNMENT_KEY, MAX_AXES, TYPES, GgufTensor
@@ -15,6 +18,7 @@ MAGIC = b"GGUF"
 MAX_ENTRIES = 200_000
 MAX_STRINGS = 4_000_000
 FIRST_READ = 1 << 16
+INTEGERS = tuple(kind for kind in KINDS if kind[0] in "ui")
 TYPE_NAMES = {kind.id: name for name, kind in TYPES.items()}
 
 
@@ -29,8 +33,44 @@ class Header:
         """A decoded value."""
         return self.metadata[key].decode() if key in self.metadata else default
 
+    def number(self, key: str, default: int) -> int:
+        return self._scalar(key, INTEGERS, "a whole number", default)
+
+    def real(self, key: str, default: float) -> float:
+        return self._scalar(key, ("f32", "f64"), "a float", default)
+
+    def text(self, key: str, default: str) -> str:
+        return self._scalar(key, ("string",), "text", default)
+
+    def _scalar(self, key: str, kinds: tuple[str, ...], expected: str, default: Any) -> Any:
+        if key in self.metadata and self.metadata[key].kind not in kinds:
+            raise ConvlibError(f"The GGUF key {key} is of the type {self.metadata[key].kind}, and must be {expected}.")
+        return self.get(key, default)
+
+
+class _Contents(NamedTuple):
+    """What a header says, in a form that can be cached."""
+
+    version: int
+    metadata: dict[str, Value]
+    entries: dict[str, tuple[int, ...]]
+    """Each tensor's lengths, type and offset."""
+    size: int
+
 
 def read_header(file: SourceFile) -> Header:
+    return _header(file, _parse(file))
+
+
+def cached_header(file: SourceFile) -> Header:
+    """A vocabulary takes a tenth of a second to step through, and a file on the Hub may be out of reach."""
+    if file.identity is None:
+        return read_header(file)
+    cached = remembered("gguf-header", file.identity, lambda: msgspec.msgpack.encode(_parse(file)))
+    return _header(file, msgspec.msgpack.decode(cached, type=_Contents))
+
+
+def _parse(file: SourceFile) -> _Contents:
     cursor = _Cursor(file)
     if cursor.take(len(MAGIC)) != MAGIC:
         if cursor.buffer.startswith(LFS_POINTER):
@@ -53,7 +93,7 @@ def read_header(file: SourceFile) -> Header:
         if axes > MAX_AXES:
             raise cursor.damaged(f"gives {name} {axes:,} axes, over {MAX_AXES}")
         entries[name] = cursor.numbers(f"{axes}QIQ")
-    return Header(version, metadata, _tensors(cursor, entries, _alignment(cursor, metadata)))
+    return _Contents(version, metadata, entries, cursor.at)
 
 
 class _Cursor:
@@ -66,7 +106,7 @@ class _Cursor:
         self.strings = 0
 
     def damaged(self, fault: str) -> ConvlibError:
-        return ConvlibError(f"{self.file.name} {fault}. Download it again.")
+        return _damaged(self.file, fault)
 
     def reach(self, stop: int) -> None:
         held = len(self.buffer)
@@ -123,28 +163,32 @@ class _Cursor:
         self.at = at
 
 
-def _alignment(cursor: _Cursor, metadata: dict[str, Value]) -> int:
+def _damaged(file: SourceFile, fault: str) -> ConvlibError:
+    return ConvlibError(f"{file.name} {fault}. Download it again.")
+
+
+def _alignment(file: SourceFile, metadata: dict[str, Value]) -> int:
     value = metadata.get(ALIGNMENT_KEY)
     if value is None:
         return ALIGNMENT
     if value.kind != "u32" or value.decode().bit_count() != 1:
-        raise cursor.damaged(f"has a {ALIGNMENT_KEY} that is not a u32 power of two")
+        raise _damaged(file, f"has a {ALIGNMENT_KEY} that is not a u32 power of two")
     return value.decode()
 
 
-def _tensors(cursor: _Cursor, entries: dict[str, tuple[int, ...]], alignment: int) -> dict[str, GgufTensor]:
-    file, tensors = cursor.file, {}
-    start = end = cursor.at + -cursor.at % alignment
-    for name, (*lengths, number, offset) in entries.items():
+def _header(file: SourceFile, contents: _Contents) -> Header:
+    alignment, tensors = _alignment(file, contents.metadata), {}
+    start = end = contents.size + -contents.size % alignment
+    for name, (*lengths, number, offset) in contents.entries.items():
         if number not in TYPE_NAMES:
             raise ConvlibError(f"{name} in {file.name} has the ggml type {number}, which convlib does not know.")
         type_name, shape = TYPE_NAMES[number], tuple(reversed(lengths))
         kind, columns = TYPES[type_name], lengths[0] if lengths else 1
         if columns % kind.block_size:
-            raise cursor.damaged(f"gives {name} rows of {columns:,}, which are not whole blocks of {type_name}")
+            raise _damaged(file, f"gives {name} rows of {columns:,}, which are not whole blocks of {type_name}")
         end += -end % alignment
         if start + offset != end:
-            raise cursor.damaged(f"puts {name} at offset {offset:,}, where {end - start:,} is due")
+            raise _damaged(file, f"puts {name} at offset {offset:,}, where {end - start:,} is due")
         if kind.block_size == 1:
             data = Stored(shape, type_name, file, end, name)
         else:
@@ -153,4 +197,4 @@ def _tensors(cursor: _Cursor, entries: dict[str, tuple[int, ...]], alignment: in
         if end > file.size:
             raise Incomplete(f"{file.name} is shorter than its header says, from {name} on. Download it again.")
         tensors[name] = GgufTensor(type_name, shape, data)
-    return tensors
+    return Header(contents.version, contents.metadata, tensors)

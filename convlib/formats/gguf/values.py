@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from convlib.errors import ConvlibError
 
 # In the order of their ids.
@@ -60,6 +62,11 @@ def u64(number: int) -> Value:
 
 def f32(number: float) -> Value:
     return scalar("f32", number)
+
+
+def shortest(number: float) -> float:
+    """The number of fewest digits with the same F32 value, which is most likely the one that was typed."""
+    return float(str(np.float32(number)))
 
 
 def boolean(flag: bool) -> Value:

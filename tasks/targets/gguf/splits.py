@@ -1,14 +1,42 @@
-"""One GGUF file, or llama.cpp's set of split files."""
+"""One GGUF file, or llama.cpp's set of split files, and their names."""
 
+import glob
+import re
 from collections.abc import Mapping
 
 from convlib.artifact import Artifact
+from convlib.errors import ConvlibError
 from convlib.formats.gguf import GgufTensor, Metadata, file_parts, scalar
+from convlib.formats.gguf.names import ANY_SPLIT, split_name
 from convlib.formats.shards import cut_shards
 from convlib.tensor.base import Tensor
 
 # The three keys of a split, and the fixed start of its header.
 SPLIT_HEADER = 256
+MAX_NAME_CHARACTERS = 100
+# With a preset and a split's number, a name stays under 200 bytes. File systems allow 255.
+MAX_NAME_BYTES = 165
+
+
+def check_file_name(name: str) -> None:
+    if not name.endswith(".gguf") or name.startswith(".") or "/" in name or not name.isprintable():
+        raise ConvlibError(f"file_name must be a name such as model.gguf, not {name!r:.60}. `output` gives the folder.")
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise ConvlibError(f"file_name takes {len(name.encode()):,} bytes, and may take {MAX_NAME_BYTES}. Shorten it.")
+
+
+def file_stem(model: str, preset: str, chosen: str | None) -> str:
+    """`chosen` is the key `file_name`, in which the preset can be spelt as for llama.cpp's converter."""
+    if chosen:
+        return chosen.removesuffix(".gguf").replace("{ftype}", preset.lower()).replace("{FTYPE}", preset)
+    name = re.sub(r"[^\w.-]+", "-", model).strip(".-")[:MAX_NAME_CHARACTERS]
+    name = name.encode()[:MAX_NAME_BYTES].decode(errors="ignore") or "model"
+    return f"{name}-{preset}" if preset else name
+
+
+def own_files(stem: str) -> list[str]:
+    """Patterns for the file and for its splits, however many an earlier build made."""
+    return [glob.escape(stem) + ".gguf", glob.escape(stem) + ANY_SPLIT]
 
 
 def gguf_files(
@@ -29,7 +57,7 @@ def gguf_files(
     for number, names in enumerate(splits):
         keys = {**({} if number else metadata), "split.no": scalar("u16", number), **totals}
         parts = file_parts(keys, {name: tensors[name] for name in names}, _piece)
-        files.append(Artifact(f"{stem}-{number + 1:05d}-of-{len(splits):05d}.gguf", parts, last=not number))
+        files.append(Artifact(split_name(stem, number + 1, len(splits)), parts, last=not number))
     return files
 
 
