@@ -18,6 +18,7 @@ from convlib.steps.awaiting import guessed, settled
 from convlib.tasks.keys import Settings, declared, written_keys
 from convlib.tasks.plugins import installed
 from convlib.tasks.recipes import Recipe, Variant, given
+from convlib.tasks.target import Target
 
 LOCAL_RECIPE = f"{STATE}/recipe.json"
 
@@ -32,21 +33,27 @@ class Planner:
 
     def plan(self, variant: Variant) -> tuple[Model, Plan]:
         guards.check_apart(variant.folder, [place.path for place in _locations(variant) if place.path])
-        model = self.model(variant.settings)
+        model = self.model(variant.settings, variant.target)
         stored = [model, *model.adapters]
         files = [file for each in stored for file in (*each.weight_files, *each.files.values())]
         guards.check_apart(variant.folder, [file.local_path for file in files if file.local_path])
         return model, settled(variant.target.plan(model, variant.options))
 
-    def model(self, settings: Settings) -> Model:
-        key = (settings.source, settings.revision, settings.adapters, settings.wait, settings.stream)
+    def model(self, settings: Settings, target: Target) -> Model:
+        merges = target.merges_adapters
+        key = (settings.source, settings.revision, settings.adapters, settings.wait, settings.stream, type(target))
         if key not in self._models:
             wait = settings.wait and self._waits
-            model = unpack(self._guess or open_model(settings.source, wait=wait, stream=settings.stream))
-            model = guessed(settle_tying(model)) if self._guess else settled(settle_tying(model))
+            model = self._guess or open_model(settings.source, wait=wait, stream=settings.stream)
+            as_stored = getattr(model, "gguf", None) and target.takes_gguf and not settings.adapters
+            model = model if as_stored else unpack(model)
+            if merges and not as_stored:
+                model = guessed(settle_tying(model)) if self._guess else settled(settle_tying(model))
             if settings.revision and not model.origin.revision:
                 model = replace(model, origin=replace(model.origin, revision=settings.revision))
-            if settings.adapters:
+            if not merges:
+                model = replace(model, adapters=tuple(open_model(adapter) for adapter in settings.adapters))
+            elif settings.adapters:
                 from convlib.passes.adapters import merge_adapters
 
                 model = merge_adapters(model, [open_model(adapter) for adapter in settings.adapters])
@@ -104,7 +111,7 @@ def replan(output: Path, source: str | None = None) -> tuple[Model, Plan] | None
     )
     try:
         variant = Recipe("verify", keys, output).variants()[0]
-        model = Planner().model(variant.settings)
+        model = Planner().model(variant.settings, variant.target)
     except ConvlibError:
         if source:
             raise

@@ -16,6 +16,10 @@ class Target(ABC):
     """Found through the entry-point group `convlib.targets`, or named in a recipe as `file.py:Name`."""
 
     options: ClassVar[type[Options]] = Options
+    merges_adapters: ClassVar[bool] = True
+    """If false, the Model's tensors are the base's own, and `adapters` holds the adapters as they are stored."""
+    takes_gguf: ClassVar[bool] = False
+    """If true, a GGUF source with no adapter arrives as it is stored, in the Model's `gguf`."""
 
     def variants(self, options: Any) -> Mapping[str, Any]:
         """The options of each output folder, by variant name such as `4bit`. A sole variant may be unnamed."""

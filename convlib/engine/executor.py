@@ -2,25 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from threading import Event
 from typing import Protocol
 
-from convlib.tensor.base import Tensor
+from convlib.engine.segments import Segment
 
 
 @dataclass(frozen=True)
-class Write:
-    """One tensor's bytes, due at an offset of a staged file that already exists."""
-
-    file: Path
-    offset: int
-    name: str
-    tensor: Tensor
-
-
-@dataclass(frozen=True)
-class Written:
+class Digests:
     digest: str
     """xxh3-64 of the bytes written."""
     inputs: tuple[str | None, ...]
@@ -34,7 +23,7 @@ class Executor(Protocol):
     parallel: int
     """How many calls of `run` keep it busy."""
 
-    def run(self, segments: Sequence[Write], advance: Callable[[int], None]) -> list[Written]:
+    def run(self, segments: Sequence[Segment], advance: Callable[[int], None]) -> list[Digests]:
         """Do the writes and flush them to disk, reporting bytes as they are done.
 
         When it returns or raises, nothing writes to the files any more.

@@ -26,7 +26,7 @@ def tile_budget(memory: int) -> int:
     return memory - RESERVED
 
 
-class MemoryGate:
+class MemoryPool:
     """Callers enter one at a time, in their own order, so that small tiles cannot starve a large one."""
 
     def __init__(self, budget: int) -> None:

@@ -24,7 +24,7 @@ class Input(Struct, frozen=True, array_like=True):
     digest: str | None
 
 
-class Made(Struct, frozen=True, array_like=True):
+class SegmentRecord(Struct, frozen=True, array_like=True):
     """One segment of a file."""
 
     name: str
@@ -37,7 +37,7 @@ class Made(Struct, frozen=True, array_like=True):
 
 
 class Receipt(Struct, frozen=True):
-    segments: tuple[Made, ...]
+    segments: tuple[SegmentRecord, ...]
     stamp: tuple[int, ...] | None = None
     """While the file has this stamp, its bytes are not read to check them."""
     sha256: str | None = None

@@ -9,6 +9,11 @@ PREDICTS_TOKENS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 def predicts_tokens(model: Model) -> bool:
     """False for an embedding model or a classifier, which has no head and needs none."""
+    embedding, head = embedding_and_head(model.tensors)
+    # sentence-transformers saves the backbone alone, under a config that may still name the class with a head.
+    is_bare = "modules.json" in model.files or embedding == "embed_tokens.weight"
+    if is_bare and not head and text_config(model.config).get(TIED) is False:
+        return False
     architectures = model.config.get("architectures")
     return not architectures or any(ending in str(architectures) for ending in PREDICTS_TOKENS)
 
