@@ -49,3 +49,8 @@ def open_model(location: Location, *, wait: bool = False, stream: bool = False) 
                 pass
         return read_local(location.path)
     return read_hub(str(location.repository), location.revision, location.subfolder, stream)
+
+
+def open_adapter(location: Location) -> Model:
+    """The adapter as stored, from headers alone."""
+    return open_model(location)
