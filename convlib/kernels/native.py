@@ -5,6 +5,7 @@ the cache. Later processes hand that code to LLVM's loader. Kernels run without 
 """
 
 import ctypes
+import os
 import struct
 from collections.abc import Callable
 from functools import cache
@@ -97,10 +98,13 @@ def _source_digest(module: str) -> str:
 
 @cache
 def _host() -> tuple[str, str, str, tuple[int, ...]]:
+    """What code is compiled for. Numba's own two variables choose another CPU than this one, as they do for Numba."""
     from llvmlite import binding
 
-    features = binding.get_host_cpu_features().flatten()
-    return binding.get_process_triple(), binding.get_host_cpu_name(), features, binding.llvm_version_info
+    cpu = os.environ.get("NUMBA_CPU_NAME", binding.get_host_cpu_name())
+    usual_features = "" if cpu == "generic" else binding.get_host_cpu_features().flatten()
+    features = os.environ.get("NUMBA_CPU_FEATURES", usual_features)
+    return binding.get_process_triple(), cpu, features, binding.llvm_version_info
 
 
 def _target_machine() -> Any:

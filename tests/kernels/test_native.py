@@ -54,6 +54,12 @@ def write_probe(folder):
         (folder / "probe" / f"{name}.py").write_text(text)
 
 
+def run_probe(folder, **variables):
+    environment = os.environ | {"CONVLIB_CACHE": str(folder / "cache"), "PYTHONDONTWRITEBYTECODE": "1"} | variables
+    command = [sys.executable, "-c", textwrap.dedent(PROGRAM)]
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True).strip()
+
+
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
@@ -83,15 +89,16 @@ def test_a_kernel_that_needs_numbas_runtime_is_refused(probe):
 
 def test_later_processes_need_no_numba_until_the_cache_or_a_source_changes(tmp_path):
     write_probe(tmp_path)
-
-    def run():
-        environment = os.environ | {"CONVLIB_CACHE": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
-        command = [sys.executable, "-c", textwrap.dedent(PROGRAM)]
-        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).strip()
-
-    assert [run(), run()] == ["{7.0} True", "{7.0} False"]
+    assert [run_probe(tmp_path), run_probe(tmp_path)] == ["{7.0} True", "{7.0} False"]
     (entry,) = (tmp_path / "cache" / "kernels").iterdir()
     entry.write_bytes(entry.read_bytes()[:-9])
-    assert run() == "{7.0} True"
+    assert run_probe(tmp_path) == "{7.0} True"
     (tmp_path / "probe" / "steps.py").write_text(STEPS.replace("*", "+"))
-    assert run() == "{6.0} True"
+    assert run_probe(tmp_path) == "{6.0} True"
+
+
+def test_code_for_another_cpu_is_cached_apart(tmp_path):
+    write_probe(tmp_path)
+    runs = [run_probe(tmp_path, NUMBA_CPU_NAME="generic"), run_probe(tmp_path)]
+    assert runs == ["{7.0} True", "{7.0} True"]
+    assert len({entry.read_bytes() for entry in (tmp_path / "cache" / "kernels").iterdir()}) == 2
