@@ -1,0 +1,1 @@
+"""Decoding ggml's blocks to the very values that ggml gives."""
