@@ -52,16 +52,21 @@ def saved_by_transformers(architecture: str, loader: str, folder: Path) -> None:
     raise faults[0]
 
 
+def auto_class(config: Any) -> Any:
+    from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    heads = (AutoModelForImageTextToText, AutoModelForCausalLM)
+    return next((head for head in heads if type(config) in head._model_mapping), AutoModel)
+
+
 def _torch_model(architecture: str) -> Any:
     import torch
-    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import AutoConfig
 
     default = AutoConfig.for_model(architecture)
     config = type(default).from_dict(overlaid(shrunk(default.to_dict()), TWEAKS.get(architecture, {})))
-    heads = (AutoModelForImageTextToText, AutoModelForCausalLM)
-    auto = next((head for head in heads if type(config) in head._model_mapping), AutoModel)
     with torch.device("meta"):
-        model = auto.from_config(config, dtype=torch.bfloat16)
+        model = auto_class(config).from_config(config, dtype=torch.bfloat16)
     _check_size(sum(parameter.numel() for parameter in model.parameters()))
     model.to_empty(device="cpu").tie_weights()
     torch.manual_seed(0)
