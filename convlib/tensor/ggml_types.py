@@ -76,7 +76,7 @@ _ROWS = (
     GgmlType("IQ1_S", None, "needed", "IQ4_NL"),
     GgmlType("TQ2_0", None, fallback="Q4_0"),
     GgmlType("TQ1_0", None, fallback="Q4_0"),
-    GgmlType("Q1_0"),
+    GgmlType("Q1_0", fallback="Q4_0"),
     GgmlType("MXFP4"),
     GgmlType("NVFP4"),
 )

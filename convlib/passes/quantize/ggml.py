@@ -1,63 +1,37 @@
-"""From named float tensors to typed GGUF tensors: the keys `quant`, `rules` and `imatrix`."""
+"""From tensors in GGUF's names to typed GGUF tensors, as llama-quantize would make them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, TypeVar
 
-from msgspec import Meta
-from msgspec.structs import replace
-
-from convlib.errors import ConvlibError, some, unknown
-from convlib.formats.gguf import TYPES, GgufTensor, Value, plain, string, u32
-from convlib.options import Options
-from convlib.passes.quantize.ggml_presets import ALIASES, PRESETS, PresetName, Traits, is_matrix, preset_type
-from convlib.passes.quantize.rules import Rule, assign
-from convlib.sources.imatrix import Imatrix, read_imatrix
+from convlib.errors import ConvlibError
+from convlib.formats.gguf import GgufTensor, Value, plain, u32
+from convlib.passes.quantize.ggml_importance import imatrix_metadata, matching_imatrix
+from convlib.passes.quantize.ggml_options import COPY, KEEP, Quantizing, rule_type, variants
+from convlib.passes.quantize.ggml_presets import ALIASES, PRESETS, Traits, preset_type
+from convlib.passes.quantize.ggml_roles import EMBEDDINGS, OUTPUT, Place, layer_of, places
+from convlib.passes.quantize.rules import assign
+from convlib.sources.imatrix import Imatrix
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast
 from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
-from convlib.tensor.encoding import encode, moves
+from convlib.tensor.encoding import decode, encode, moves
 from convlib.tensor.ggml_encoding import GgmlEncoding
+from convlib.tensor.ggml_types import TYPES
 
-__all__ = ["Quantized", "Quantizing", "Traits", "quantize", "typed", "variants"]
+__all__ = ["Quantized", "Quantizing", "Traits", "float_values", "quantize", "typed", "variants"]
 
 QUANTIZATION_VERSION = 2
-KEEP = "keep"
 MXFP4 = GgmlEncoding("MXFP4")
-
-
-class Quantizing(Options, frozen=True, kw_only=True):
-    quant: Annotated[tuple[PresetName, ...], Meta(description="llama-quantize's presets, such as Q4_K_M")] = ()
-    rules: Annotated[tuple[Rule, ...], Meta(description="types for matching weights, such as attn_v=Q8_0")] = ()
-    imatrix: Annotated[Path | None, Meta(description="importance matrix from llama-imatrix")] = None
-
-    def __post_init__(self) -> None:
-        if self.imatrix and not (self.quant or self.rules):
-            raise ConvlibError("An imatrix guides quantizing, and nothing is quantized. Set `quant`, such as Q4_K_M.")
-        kept = SHORT_NAMES[self.dtype] if self.dtype else None
-        if kept and self.quant and not self.rules and all(each in FLOATS and each != kept for each in self.quant):
-            raise ConvlibError(f"quant = {self.quant[0]} and dtype = {self.dtype} disagree. Leave out one of them.")
-        for rule in self.rules:
-            _rule_type(rule)
 
 
 @dataclass(frozen=True)
 class Quantized:
     tensors: dict[str, GgufTensor]
     metadata: dict[str, Value]
+    """Under COPY it lacks the file's type, which stays the source's."""
     notes: list[str]
     preset: str
-
-
-AnyQuantizing = TypeVar("AnyQuantizing", bound=Quantizing)
-
-
-def variants(options: AnyQuantizing) -> dict[str, AnyQuantizing]:
-    """The options of each preset, under a name such as `q4_k_m`."""
-    presets = [ALIASES.get(preset, preset) for preset in options.quant]
-    return {preset.lower(): replace(options, quant=(preset,)) for preset in presets} or {"": options}
 
 
 def typed(tensor: Tensor, type: str, importance: Tensor | None = None) -> GgufTensor:
@@ -68,30 +42,74 @@ def typed(tensor: Tensor, type: str, importance: Tensor | None = None) -> GgufTe
     return GgufTensor(type, tensor.shape, blocks)
 
 
-def quantize(
-    weights: Mapping[str, Tensor], options: Quantizing, traits: Traits, source_names: Mapping[str, Sequence[str]]
-) -> Quantized:
-    """One variant's tensors, in the order given. Rules match a weight's GGUF name, or any of its `source_names`."""
-    matrices = {name: tensor for name, tensor in weights.items() if is_matrix(name, len(tensor.shape))}
-    kept = SHORT_NAMES[options.dtype] if options.dtype else None
-    preset = ALIASES.get(options.quant[0], options.quant[0]) if options.quant else kept or _commonest_dtype(matrices)
-    imatrix = _matching_imatrix(options.imatrix, matrices) if options.imatrix else None
+def float_values(weight: Tensor | GgufTensor) -> Tensor:
+    """The numbers that a weight stands for. Blocks are decoded to F32."""
+    if isinstance(weight, Tensor):
+        return weight
+    if TYPES[weight.type].block_size == 1:
+        return weight.data
+    return decode([weight.data], GgmlEncoding(weight.type), weight.shape[-1], "F32")
 
-    wanted = _wanted_types(matrices, preset, options, traits, source_names)
+
+def quantize(
+    weights: Mapping[str, Tensor | GgufTensor],
+    options: Quantizing,
+    traits: Traits,
+    source_names: Mapping[str, Sequence[str]] | None = None,
+) -> Quantized:
+    """One variant's tensors, in the order given. Rules match a weight's GGUF name, or any of its `source_names`.
+
+    A GgufTensor is kept as it is unless it needs another type. Any other tensor that is no matrix becomes F32.
+    """
+    stored = {name: weight for name, weight in weights.items() if isinstance(weight, GgufTensor)}
+    values = {name: float_values(weight) for name, weight in weights.items()}
+    shapes = {name: tensor.shape for name, tensor in values.items()}
+    placed = places(shapes)
+    matrices = {name: tensor for name, tensor in values.items() if name in placed and tensor.dtype in FLOATS}
+    kept = SHORT_NAMES[options.dtype] if options.dtype else None
+    preset = ALIASES.get(options.quant[0], options.quant[0]) if options.quant else COPY
+    if preset == COPY and (kept or not stored):
+        preset = kept or _commonest_dtype(matrices)
+
+    chosen = _chosen_types({name: placed[name] for name in matrices}, options, source_names or {})
+    wanted = {}
+    for name, tensor in matrices.items():
+        type = chosen.get(name) or _type_by_preset(preset, placed[name], tensor, options, traits)
+        if type == KEEP:
+            type = kept or (stored[name].type if name in stored else tensor.dtype)
+        wanted[name] = type
     types = {name: _fitting_type(wanted[name], tensor.shape[-1], kept or "F16") for name, tensor in matrices.items()}
-    guided = [name for name, type in types.items() if TYPES[type].importance != "ignored"]
-    importance = {name: imatrix.for_weight(name, matrices[name].shape) for name in guided} if imatrix else {}
-    tensors = {name: typed(tensor, types.get(name, "F32"), importance.get(name)) for name, tensor in weights.items()}
+    untouched = {name: tensor for name, tensor in stored.items() if types.get(name, tensor.type) == tensor.type}
+    changed = {name: type for name, type in types.items() if name not in untouched}
 
     notes = _fallback_notes(matrices, wanted, types)
+    if again := [name for name in changed if name in stored and TYPES[stored[name].type].block_size > 1]:
+        notes.append(f"{len(again):,} weights were quantized in the source, and keep that error beside any new one.")
     has_mxfp4 = "MXFP4" in types.values()
-    if has_mxfp4 and preset != "MXFP4_MOE":
+    if preset not in ("MXFP4_MOE", COPY) and any(types[name] == "MXFP4" for name in types.keys() - chosen.keys()):
         notes.append("Weights that are MXFP4 in the source stay MXFP4: another type would only add error or size.")
-    file_type = PRESETS["MXFP4_MOE" if has_mxfp4 and preset in FLOATS else preset].file_type
-    metadata = {"general.file_type": u32(file_type), "general.quantization_version": u32(QUANTIZATION_VERSION)}
-    if imatrix:
-        metadata |= _imatrix_metadata(imatrix)
+    if preset == "MXFP4_MOE" and not has_mxfp4:
+        notes.append("MXFP4_MOE is for models with experts. Without them it is the same as Q8_0.")
+
+    metadata = {}
+    if preset != COPY:
+        metadata["general.file_type"] = u32(
+            PRESETS["MXFP4_MOE" if has_mxfp4 and preset in FLOATS else preset].file_type
+        )
+    metadata["general.quantization_version"] = u32(QUANTIZATION_VERSION)
+    importance = {}
+    if options.imatrix:
+        imatrix = matching_imatrix(options.imatrix, shapes, traits)
+        guided = [name for name, type in changed.items() if TYPES[type].importance != "ignored"]
+        importance = {name: imatrix.for_weight(name, shapes[name]) for name in guided}
+        _check_importance(imatrix, importance, types, preset)
+        metadata |= imatrix_metadata(imatrix)
         notes += _imatrix_notes(imatrix, importance)
+
+    tensors = {
+        name: untouched.get(name) or typed(tensor, types.get(name, "F32"), importance.get(name))
+        for name, tensor in values.items()
+    }
     return Quantized(tensors, metadata, notes, preset)
 
 
@@ -102,54 +120,64 @@ def _commonest_dtype(matrices: Mapping[str, Tensor]) -> str:
     return max(FLOATS, key=lambda dtype: sizes[dtype])
 
 
-def _rule_type(rule: Rule) -> str:
-    words = [*rule.words, *rule.read(["type"]).values()]
-    if len(words) != 1:
-        raise ConvlibError(f"The rule {rule} must name one type, as in {rule.pattern}=Q8_0 or {rule.pattern}=keep.")
-    encoded = [type for type, row in TYPES.items() if row.encoder]
-    known = {type.upper(): type for type in (*encoded, "MXFP4", *FLOATS, KEEP)}
-    if words[0].upper() not in known:
-        raise unknown(f"type in the rule for {rule.pattern}:", words[0], known.values())
-    return known[words[0].upper()]
-
-
-def _wanted_types(
-    matrices: Mapping[str, Tensor],
-    preset: str,
-    options: Quantizing,
-    traits: Traits,
-    source_names: Mapping[str, Sequence[str]],
+def _chosen_types(
+    matrices: Mapping[str, Place], options: Quantizing, source_names: Mapping[str, Sequence[str]]
 ) -> dict[str, str]:
-    """Each matrix's type by the rules, else by the preset."""
-    output = "output.weight" if "output.weight" in matrices else "token_embd.weight"
+    """The types that the user set. The key for a weight comes before any rule, as in llama-quantize."""
+    outputs = [name for name, place in matrices.items() if place.role == "output"]
     aliases = {name: [name, *source_names.get(name, ())] for name in matrices}
-    if output in aliases:
-        aliases[output] += ["output.weight", "lm_head.weight"]
-    rules = assign(options.rules, aliases)
-
-    types = {}
-    for name, tensor in matrices.items():
-        is_expert = len(tensor.shape) == 3
-        if name in rules:
-            type = _rule_type(rules[name])
-        elif is_expert and (preset == "MXFP4_MOE" or moves(tensor, MXFP4)):
-            type = "MXFP4"
-        else:
-            type = preset_type(preset, name, traits, is_output=name == output, has_imatrix=bool(options.imatrix))
-        if type == "MXFP4" and not moves(tensor, MXFP4):
-            raise ConvlibError(
-                f"{name} is not MXFP4 in the source, or an adapter changes it, and convlib only moves MXFP4 codes. "
-                "Choose another type, such as Q4_K_M."
-            )
-        types[name] = type if type != KEEP else SHORT_NAMES.get(options.dtype or "", tensor.dtype)
-    if preset == "MXFP4_MOE" and "MXFP4" not in types.values():
-        raise ConvlibError("MXFP4_MOE is for models with MXFP4 experts, and this one has none. Choose Q8_0 or Q4_K_M.")
+    for name in {OUTPUT, EMBEDDINGS[0]}.intersection(outputs):
+        aliases[name] += [OUTPUT, "lm_head.weight"]
+    types = {name: rule_type(rule) for name, rule in assign(options.rules, aliases).items()}
+    if options.output_tensor_type:
+        # To a tied embedding, a rule is nearer than the key of the output.
+        types |= {name: options.output_tensor_type for name in outputs if name == OUTPUT or name not in types}
+    if options.token_embedding_type:
+        types |= {name: options.token_embedding_type for name in EMBEDDINGS if name in matrices}
     return types
+
+
+def _type_by_preset(preset: str, place: Place, tensor: Tensor, options: Quantizing, traits: Traits) -> str:
+    if preset == COPY:
+        return KEEP
+    if options.pure:
+        type = PRESETS[preset].usual
+    else:
+        type = preset_type(preset, place, tensor.shape, traits, has_imatrix=bool(options.imatrix))
+    if len(tensor.shape) == 3 and moves(tensor, MXFP4):
+        # Experts leave the codes that they were trained in only for a smaller type.
+        columns = tensor.shape[-1]
+        if TYPES[_fitting_type(type, columns, "F16")].row_bytes(columns) >= TYPES["MXFP4"].row_bytes(columns):
+            return "MXFP4"
+    return type
 
 
 def _fitting_type(wanted: str, columns: int, last_resort: str) -> str:
     candidates = (wanted, TYPES[wanted].fallback or wanted, last_resort)
     return next(type for type in candidates if columns % TYPES[type].block_size == 0)
+
+
+def _check_importance(
+    imatrix: Imatrix, importance: Mapping[str, Tensor | None], types: Mapping[str, str], preset: str
+) -> None:
+    """Refuse the weights that would be ruined without their entry."""
+    needy = {name for name, row in TYPES.items() if row.importance == "needed"}
+    if preset == "Q2_K_S":
+        needy.add("Q2_K")
+    lacking = [name for name, found in importance.items() if found is None and name not in (OUTPUT, *EMBEDDINGS)]
+    if ruined := [name for name in lacking if types[name] in needy]:
+        raise ConvlibError(
+            f"{imatrix.name} lacks {_by_role(ruined)}, and {types[ruined[0]]} needs importance. Run llama-imatrix "
+            f"on more text, or give these another type with a rule such as {ruined[0].removesuffix('.weight')}=Q4_K."
+        )
+
+
+def _imatrix_notes(imatrix: Imatrix, importance: Mapping[str, Tensor | None]) -> list[str]:
+    if not importance:
+        return [f"{imatrix.name} changes nothing here: no weight is encoded in a type that uses an imatrix."]
+    # llama-imatrix leaves out the embedding and the output unless it is asked for them.
+    missing = [name for name, found in importance.items() if found is None and name.startswith("blk.")]
+    return [f"Quantized without importance, as {imatrix.name} lacks them: {_by_role(missing)}."] if missing else []
 
 
 def _fallback_notes(matrices: Mapping[str, Tensor], wanted: Mapping[str, str], types: Mapping[str, str]) -> list[str]:
@@ -168,8 +196,10 @@ def _by_role(names: Sequence[str]) -> str:
     """Every name, in few words: `token_embd, attn_v (layers 0-2, 5)`."""
     layers: dict[str, list[int]] = {}
     for name in names:
-        *block, role = name.removesuffix(".weight").split(".")
-        layers.setdefault(role, []).extend(map(int, block[1:]))
+        layer = layer_of(name)
+        numbers = layers.setdefault(name.removesuffix(".weight").removeprefix(f"blk.{layer}."), [])
+        if layer is not None:
+            numbers.append(layer)
     return ", ".join(f"{role} ({_spans(set(numbers))})" if numbers else role for role, numbers in layers.items())
 
 
@@ -178,33 +208,3 @@ def _spans(layers: set[int]) -> str:
     lasts = sorted(layer for layer in layers if layer + 1 not in layers)
     spans = (f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True))
     return ("layers " if len(layers) > 1 else "layer ") + ", ".join(spans)
-
-
-def _matching_imatrix(path: Path, matrices: Mapping[str, Tensor]) -> Imatrix:
-    imatrix = read_imatrix(path)
-    imatrix.check_covers(matrices)
-    for name, tensor in matrices.items():
-        imatrix.for_weight(name, tensor.shape)
-    in_layers = (name for name in imatrix.importance if name.startswith("blk.") and is_matrix(name, 2))
-    if strays := [name for name in in_layers if name not in matrices]:
-        raise imatrix.mismatch(f"this one has no {some(strays, 3)}")
-    return imatrix
-
-
-def _imatrix_metadata(imatrix: Imatrix) -> dict[str, Value]:
-    # llama-quantize records the path as typed. Outputs get published, so only the name is kept.
-    metadata = {"quantize.imatrix.file": string(imatrix.name)}
-    if imatrix.dataset is not None:
-        metadata["quantize.imatrix.dataset"] = string(imatrix.dataset)
-    metadata["quantize.imatrix.entries_count"] = u32(len(imatrix.importance))
-    if imatrix.chunks > 0:
-        metadata["quantize.imatrix.chunks_count"] = u32(imatrix.chunks)
-    return metadata
-
-
-def _imatrix_notes(imatrix: Imatrix, importance: Mapping[str, Tensor | None]) -> list[str]:
-    if not importance:
-        return [f"{imatrix.name} changes nothing here: Q8_0, MXFP4 and the float types do not use an imatrix."]
-    # llama-imatrix leaves out the embedding and the output unless it is asked for them.
-    missing = [name for name, found in importance.items() if found is None and name.startswith("blk.")]
-    return [f"Quantized without importance, as {imatrix.name} lacks them: {_by_role(missing)}."] if missing else []

@@ -1,11 +1,15 @@
 """The `rules` key: an ordered list of a pattern and what to do with the weights that it matches."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from convlib.errors import ConvlibError, unknown
+
+REGEX = "re:"
+"""Starts a pattern that is a regular expression."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,13 @@ class Rule:
     pattern: str
     words: tuple[str, ...]
     settings: tuple[tuple[str, str], ...]
+
+    def __post_init__(self) -> None:
+        if self.pattern.startswith(REGEX):
+            try:
+                re.compile(self.pattern.removeprefix(REGEX))
+            except (re.error, OverflowError) as error:
+                raise ConvlibError(f"The rule {self} is no regular expression: {error}.") from None
 
     @classmethod
     def parse(cls, value: Any) -> Self:
@@ -37,9 +48,11 @@ class Rule:
     def __str__(self) -> str:
         return f"{self.pattern}=" + "/".join([*self.words, *(f"{key}:{value}" for key, value in self.settings)])
 
-    def matches(self, name: str) -> bool:
-        """The pattern is a glob over a run of whole dotted parts of the name."""
-        return fnmatchcase(f".{name}.", f"*.{self.pattern}.*")
+    def matches(self, names: Sequence[str]) -> bool:
+        """A glob matches a run of whole dotted parts of any name. A regular expression is sought in the first."""
+        if self.pattern.startswith(REGEX):
+            return bool(re.search(self.pattern.removeprefix(REGEX), names[0]))
+        return any(fnmatchcase(f".{name}.", f"*.{self.pattern}.*") for name in names)
 
     def read(self, keys: Iterable[str]) -> dict[str, str]:
         """The named settings, refusing any that is not among the target's keys."""
@@ -54,11 +67,11 @@ def assign(rules: Sequence[Rule], names: Mapping[str, Sequence[str]]) -> dict[st
     """The first rule that matches each weight under any of its names. A rule that decides nothing is an error."""
     chosen = {}
     for weight, aliases in names.items() if rules else ():
-        if rule := next((rule for rule in rules if any(map(rule.matches, aliases))), None):
+        if rule := next((rule for rule in rules if rule.matches(aliases)), None):
             chosen[weight] = rule
     for rule in rules:
         if rule not in chosen.values():
-            if any(rule.matches(alias) for aliases in names.values() for alias in aliases):
+            if any(map(rule.matches, names.values())):
                 raise ConvlibError(f"The rule {rule} matches only weights that earlier rules took. Put it before them.")
             example = f" Names look like {list(names)[len(names) // 2]}." if names else ""
             raise ConvlibError(f"The rule {rule} matches nothing that can be quantized.{example}")

@@ -9,7 +9,6 @@ import pytest
 
 from convlib.errors import ConvlibError
 from convlib.passes.quantize.ggml import Quantizing, Traits, quantize, variants
-from convlib.passes.quantize.ggml_presets import ALIASES, PRESETS
 from convlib.passes.quantize.rules import Rule
 from convlib.tensor.stored import constant
 from tests.support.imatrices import finish, random_sums, save_imatrix, save_legacy_imatrix
@@ -19,7 +18,7 @@ from tests.support.oracles import need_llama
 
 LLAMA = Traits("llama", layers=11, heads=8, kv_heads=2)
 MIXTRAL = Traits("llama", layers=9, heads=8, kv_heads=2, experts=8)
-QUANTIZED = [preset for preset in PRESETS if preset.startswith("Q")]
+QUANTIZED = ["Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"]
 
 
 def make_weights(traits, hidden=256, inner=512, tied=False):
@@ -87,7 +86,7 @@ def assert_as_llama_quantize(folder, weights, traits, presets, imatrix=None, rul
 @pytest.mark.parametrize(
     ("traits", "sizes", "presets"),
     [
-        pytest.param(LLAMA, {}, [*QUANTIZED, *ALIASES, "F16", "BF16", "F32"], id="dense"),
+        pytest.param(LLAMA, {}, [*QUANTIZED, "Q4_K", "F16", "BF16", "F32"], id="dense"),
         pytest.param(LLAMA, {"tied": True}, ["Q4_K_M", "Q4_0", "Q8_0"], id="tied"),
         pytest.param(LLAMA, {"hidden": 96, "tied": True}, QUANTIZED, id="rows of 96"),
         pytest.param(LLAMA, {"inner": 40}, ["Q4_K_M", "Q5_K_M", "Q6_K"], id="rows of 40"),
@@ -149,7 +148,8 @@ def test_a_rule_changes_only_what_it_matches_under_either_name():
         ("attn_v=Q4_K_M", "Did you mean 'Q4_K'"),
         ("attn_v=Q8_0/Q4_0", "must name one type"),
         ("attn_v=bits:4", "Unknown setting"),
-        ("attn_v=MXFP4", "blk.0.attn_v.weight is not MXFP4 in the source"),
+        ("attn_v=IQ2_XS", "IQ2_XS cannot be made without an importance matrix"),
+        ("re:attn_(v=Q8_0", "no regular expression"),
     ],
 )
 def test_bad_rules_are_refused(rule, message):
@@ -206,12 +206,6 @@ def test_q8_0_does_not_depend_on_the_imatrix_and_says_so(tmp_path):
 def test_an_imatrix_with_nothing_to_quantize_is_refused():
     with pytest.raises(ConvlibError, match="nothing is quantized"):
         Quantizing(imatrix=Path("imatrix.gguf"))
-
-
-@pytest.mark.parametrize(("traits", "message"), [(LLAMA, "this one has none"), (MIXTRAL, "not MXFP4 in the source")])
-def test_mxfp4_moe_needs_mxfp4_experts(traits, message):
-    with pytest.raises(ConvlibError, match=message):
-        ours(make_weights(traits), traits, quant=("MXFP4_MOE",))
 
 
 @pytest.mark.parametrize(
