@@ -18,7 +18,8 @@ KNOWN_STOPS = (
     *("<|return|>", "<|call|>", "<end_of_turn>", "</s>"),
 )
 """llama.cpp stops at these by their text alone."""
-SPARE_STOP_KEYS = ("eom_token_id", "eot_token_id")
+SPARE_STOP_KEYS = ("eom_token_id", "eot_token_id", "fim_pad_token_id")
+"""llama.cpp stops at these too, and uses them for nothing else."""
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 """If a model's name holds `phi3`, its other special tokens swallow the white space after them."""
 POOLING_MODES = {"mean": (1, "mean_tokens"), "cls": (2, "cls_token"), "lasttoken": (3, "lasttoken")}

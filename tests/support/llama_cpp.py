@@ -28,11 +28,17 @@ def tokenize(path, text):
     return json.loads(run("llama-tokenize", "-m", path, "--ids", "--stdin", "--no-escape", "--log-disable", text=text))
 
 
-def last_logits(path, prompt, scratch):
+def last_logits(path, prompt, scratch, *flags):
     """The prompt's ids, and the logits after the last one."""
-    run("llama-debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", scratch, *EXACT)
+    run("llama-debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", scratch, *EXACT, *flags)
     stem = f"{scratch}/llamacpp-{path.stem}"
     return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
+
+
+def embedding(path, text):
+    """Pooled as the file says, and normalized."""
+    (vector,) = json.loads(run("llama-embedding", "-m", path, "-p", text, "--embd-output-format", "array", *EXACT))
+    return np.array(vector)
 
 
 def generate(path, prompt, count):

@@ -15,6 +15,8 @@ from convlib.tensor.base import Tensor
 
 ANY_ROPE = ("dynamic", "linear", "yarn")
 SILU = {"hidden_act": "silu"}
+SLIDING = "sliding_attention"
+QWEN_FULL_LAYERS = 28
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,14 @@ class Architecture:
     """llama.cpp will not use the embedding in its place."""
 
 
-def _ignored_window(sizes: Sizes) -> tuple[str, ...]:
+def _context_within_window(sizes: Sizes) -> Settings:
+    """llama.cpp ignores the window of these architectures, so the file declares the context that fits into it."""
     window = setting(sizes.config, "sliding_window", int, 0)
-    if not 0 < window < sizes.context:
-        return ()
-    return (f"llama.cpp ignores this model's sliding window, so it differs from transformers past {window:,} tokens.",)
+    kinds = setting(sizes.config, "layer_types", list, [SLIDING])
+    if not 0 < window < sizes.context or SLIDING not in kinds:
+        return Settings()
+    note = f"The file declares a context of {window:,} tokens, since llama.cpp lacks this model's sliding window."
+    return Settings({"context_length": u32(window)}, notes=(note,))
 
 
 def _llama(sizes: Sizes) -> Settings:
@@ -47,11 +52,13 @@ def _llama(sizes: Sizes) -> Settings:
 
 
 def _mistral(sizes: Sizes) -> Settings:
-    return Settings(_llama(sizes).keys, notes=_ignored_window(sizes))
+    return _llama(sizes) | _context_within_window(sizes)
 
 
 def _qwen(sizes: Sizes) -> Settings:
-    return Settings(notes=_ignored_window(sizes) if sizes.config.get("use_sliding_window") else ())
+    full_layers = setting(sizes.config, "max_window_layers", int, QWEN_FULL_LAYERS)
+    slides = sizes.config.get("layer_types") or full_layers < sizes.layers
+    return _context_within_window(sizes) if slides and sizes.config.get("use_sliding_window") else Settings()
 
 
 def _qwen2(sizes: Sizes) -> Settings:
@@ -60,8 +67,8 @@ def _qwen2(sizes: Sizes) -> Settings:
 
 
 def _qwen3_moe(sizes: Sizes) -> Settings:
-    keys = {"expert_feed_forward_length": u32(count(sizes.config, "moe_intermediate_size"))}
-    return Settings(keys, notes=_qwen(sizes).notes)
+    own = Settings({"expert_feed_forward_length": u32(count(sizes.config, "moe_intermediate_size"))})
+    return own | _context_within_window(sizes) if sizes.config.get("use_sliding_window") else own
 
 
 def _phi3(sizes: Sizes) -> Settings:
@@ -71,7 +78,7 @@ def _phi3(sizes: Sizes) -> Settings:
         "rope.scaling.original_context_length": u32(original_context(sizes)),
         "attention.sliding_window": u32(setting(sizes.config, "sliding_window", int, 0)),
     }
-    return Settings(keys, notes=_ignored_window(sizes))
+    return Settings(keys) | _context_within_window(sizes)
 
 
 def _gemma3(sizes: Sizes) -> Settings:

@@ -68,4 +68,7 @@ def check_all_taken(scope: Scope, architecture: str, sees: bool) -> list[str]:
         )
     if not left:
         return []
-    return [f"The vision tower and projector ({len(left):,} tensors) are left out: the file is text only."]
+    return [
+        f"llama.cpp keeps the vision tower ({len(left):,} tensors) in a file of its own, which convlib does not write. "
+        "For images, add the one from convert_hf_to_gguf.py --mmproj."
+    ]

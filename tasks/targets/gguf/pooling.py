@@ -1,24 +1,53 @@
-"""How a sentence-transformers model makes one vector of a text."""
+"""How a sentence-transformers model makes one vector of a text. llama.cpp pools and normalizes, and does no more."""
 
 from collections.abc import Mapping
 
+from msgspec import Struct
+
+from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.gguf import Value, u32
+from convlib.model.config import Config
 from convlib.model.llama_cpp import POOLING_MODES
+from convlib.model.tokenizer_json import read_typed
 
-POOLING = "1_Pooling/config.json"
+MODULES = "modules.json"
+COMPUTED = ("Transformer", "Pooling", "Normalize")
+REMEDY = f"Choose another target, or convert a copy without {MODULES} to get the language model alone."
+
+
+class _Module(Struct):
+    type: str
+    path: str = ""
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
 
 
 def pooling_keys(files: Mapping[str, SourceFile], architecture: str) -> tuple[dict[str, Value], list[str]]:
-    """The key, and notes on what llama.cpp will not do."""
-    if "modules.json" not in files:
-        return {}, []
-    notes = []
-    if ".Dense" in files["modules.json"].read_text():
-        notes.append("The sentence-transformers Dense layers are left out: llama.cpp gives the vectors before them.")
-    config = files[POOLING].read_json() if POOLING in files else {}
+    modules = read_typed(files[MODULES], list[_Module]) if MODULES in files else []
+    keys = {}
+    for module in modules:
+        if module.kind not in COMPUTED:
+            raise ConvlibError(
+                f"{MODULES} lists a {module.kind!r:.40} module, which llama.cpp does not compute. {REMEDY}"
+            )
+        if module.kind == "Pooling":
+            path = f"{module.path}/config.json"
+            if path not in files:
+                raise ConvlibError(f"{MODULES} lists a pooling, but {path!r:.80} is missing. Download it too.")
+            keys[f"{architecture}.pooling_type"] = u32(_pooling_type(files[path].read_json(), path))
+    return keys, []
+
+
+def _pooling_type(config: Config, path: str) -> int:
     flags = [key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key]]
+    stated = config.get("pooling_mode") or flags or "mean"
+    modes = stated if isinstance(stated, list) else [stated]
     for mode, (number, flag) in POOLING_MODES.items():
-        if config.get("pooling_mode") == mode or flags == [flag]:
-            return {f"{architecture}.pooling_type": u32(number)}, notes
-    return {}, [*notes, "The sentence-transformers pooling is not recorded. Give llama.cpp its --pooling flag."]
+        if modes in ([mode], [flag]):
+            if config.get("include_prompt") is False and mode != "lasttoken":
+                raise ConvlibError(f"{path} leaves the prompt out of the pooling, which llama.cpp cannot do. {REMEDY}")
+            return number
+    raise ConvlibError(f"{path} pools by {modes!r:.80}, and llama.cpp only by {', '.join(POOLING_MODES)}. {REMEDY}")

@@ -15,6 +15,8 @@ from convlib.tensor.stored import constant
 
 ORIGINAL = "original_max_position_embeddings"
 YARN_BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
+# Their graphs take a divisor for each frequency, which can spell any scaling.
+TAKE_DIVISORS = ("llama", "mistral", "mixtral")
 
 
 def rope_settings(sizes: Sizes, kinds: Sequence[str]) -> Settings:
@@ -55,28 +57,49 @@ def _linear(rope: Config, sizes: Sizes) -> Settings:
 
 
 def _yarn(rope: Config, sizes: Sizes) -> Settings:
-    original = original_context(sizes)
+    """llama.cpp's own YaRN has fixed betas, and rounds the bounds between which it blends."""
+    original, model_type = original_context(sizes), sizes.config["model_type"]
     factor = positive(rope, "factor", sizes.context / original)
+    magnitude = yarn_magnitude(factor)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        above, below = (yarn_magnitude(factor, positive(rope, key)) for key in ("mscale", "mscale_all_dim"))
+        magnitude = above / below
+    magnitude = positive(rope, "attention_factor", magnitude)
+
+    unusual = [key for key, fixed in YARN_BETAS.items() if rope.get(key) and positive(rope, key) != fixed]
+    # No GGUF can give gpt-oss the unrounded bounds that all of its releases have.
+    if not rope.get("truncate", True) and model_type != "gpt_oss":
+        unusual.append("truncate")
+    if unusual and model_type not in TAKE_DIVISORS:
+        raise unsupported(f"config.json has YaRN with {unusual[0]} = {rope[unusual[0]]} for a {model_type} model")
+    if unusual:
+        divisors = constant(_yarn_divisors(rope, sizes, factor))
+        return Settings({"rope.scaling.attn_factor": f32(magnitude)}, {"rope_freqs.weight": divisors})
+
     keys = {
         "rope.scaling.type": string("yarn"),
         "rope.scaling.factor": f32(factor),
         "rope.scaling.original_context_length": u32(original),
+        **{f"rope.scaling.yarn_{key}": f32(fixed) for key, fixed in YARN_BETAS.items() if rope.get(key)},
     }
-    for key, fixed in YARN_BETAS.items():
-        if rope.get(key):
-            if positive(rope, key) != fixed:
-                raise unsupported(f"config.json has a YaRN {key} other than {fixed:g}")
-            keys[f"rope.scaling.yarn_{key}"] = f32(fixed)
-
-    wanted = yarn_magnitude(factor)
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        wanted = yarn_magnitude(factor, positive(rope, "mscale")) / yarn_magnitude(
-            factor, positive(rope, "mscale_all_dim")
-        )
     # llama.cpp always applies the paper's magnitude, and ignores the key yarn_attn_factor.
-    if (correction := positive(rope, "attention_factor", wanted) / yarn_magnitude(factor)) != 1:
+    if (correction := magnitude / yarn_magnitude(factor)) != 1:
         keys["rope.scaling.attn_factor"] = f32(correction)
     return Settings(keys)
+
+
+def _yarn_divisors(rope: Config, sizes: Sizes, factor: float) -> np.ndarray:
+    """Pairs that turn `beta_fast` times in the original context keep their speed. Slow ones get the whole factor."""
+    theta = positive(rope, "rope_theta")
+    if theta <= 1:
+        raise ConvlibError(f"rope_theta in config.json must be above 1 for YaRN, not {theta}.")
+    turns = np.array([positive(rope, key) if rope.get(key) else usual for key, usual in YARN_BETAS.items()])
+    first, last = sizes.head_dim / 2 * np.log(original_context(sizes) / (2 * math.pi * turns)) / math.log(theta)
+    if rope.get("truncate", True):
+        first, last = np.floor(first), np.ceil(last)
+    first, last = max(first, 0), min(last, sizes.head_dim - 1)
+    slowed = np.clip((np.arange(sizes.head_dim // 2) - first) / (last - first or 0.001), 0, 1)
+    return (1 / (1 - slowed + slowed / factor)).astype(np.float32)
 
 
 def _llama3(rope: Config, sizes: Sizes) -> Settings:

@@ -29,6 +29,9 @@ class Settings:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
+    def __or__(self, other: "Settings") -> "Settings":
+        return Settings(self.keys | other.keys, self.tensors | other.tensors, self.notes + other.notes)
+
 
 def count(config: Config, key: str, default: int | None = None) -> int:
     value = setting(config, key, int, default)

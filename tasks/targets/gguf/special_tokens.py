@@ -8,6 +8,7 @@ from convlib.formats.gguf import Value, boolean, u32
 from convlib.model.config import Config
 from convlib.model.llama_cpp import KNOWN_STOPS, SPARE_STOP_KEYS, TOKEN_ROLES
 from convlib.model.tokenizer_json import TokenizerJson
+from convlib.tasks.targets.gguf.added_tokens import token_text
 
 
 def special_keys(
@@ -16,17 +17,18 @@ def special_keys(
     numbered: Sequence[Config],
     tokenizer: TokenizerJson | None,
     adds_bos: bool,
-) -> tuple[dict[str, Value], list[str]]:
-    """The keys under `tokenizer.ggml.`, and notes.
+) -> dict[str, Value]:
+    """The keys under `tokenizer.ggml.`.
 
     A token that `named` gives by its text wins over the ids in `numbered`. `adds_bos` holds where no file says.
     """
     chosen, stops = {}, _listed(numbered, "eos", len(ids))
     for role in TOKEN_ROLES:
-        entry = named.get(f"{role}_token")
-        text = entry.get("content") if isinstance(entry, dict) else entry
-        if found := [ids[text]] if isinstance(text, str) and text in ids else _listed(numbered, role, len(ids)):
-            chosen[role] = found[0]
+        text = token_text(named.get(f"{role}_token"))
+        if text in ids:
+            chosen[role] = ids[text]
+        elif listed := _listed(numbered, role, len(ids)):
+            chosen[role] = listed[0]
     if "eos" not in chosen:
         raise ConvlibError("No file names the token that ends a text. Set eos_token in tokenizer_config.json.")
     stops.insert(0, chosen["eos"])
@@ -43,9 +45,12 @@ def special_keys(
 
     recognised = {chosen["eos"], *(ids.get(text) for text in KNOWN_STOPS)}
     others = [id for id in dict.fromkeys(stops) if id not in recognised]
-    keys |= {key: u32(id) for key, id in zip(SPARE_STOP_KEYS, others, strict=False)}
-    lost = others[len(SPARE_STOP_KEYS) :]
-    return keys, [f"GGUF holds three stop tokens, so llama.cpp may not stop at the ids {lost}."] * bool(lost)
+    if len(others) > len(SPARE_STOP_KEYS):
+        raise ConvlibError(
+            f"A GGUF has room for {len(SPARE_STOP_KEYS)} more stop tokens, and this model has {others!s:.80}, "
+            "so llama.cpp would run past some. Shorten eos_token_id in generation_config.json and config.json."
+        )
+    return keys | {key: u32(id) for key, id in zip(SPARE_STOP_KEYS, others, strict=False)}
 
 
 def _listed(configs: Sequence[Config], role: str, size: int) -> list[int]:

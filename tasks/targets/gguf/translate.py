@@ -13,7 +13,7 @@ from convlib.passes.quantize.ggml_presets import Traits
 from convlib.tasks.targets.gguf.architectures import Architecture, read_architecture
 from convlib.tasks.targets.gguf.checkpoint import EMBEDDING, Scope, Weights, backbone, check_all_taken
 from convlib.tasks.targets.gguf.rope import rope_settings
-from convlib.tasks.targets.gguf.settings import common_settings, count
+from convlib.tasks.targets.gguf.settings import Settings, common_settings, count
 from convlib.tensor.base import Tensor
 
 HEAD = "lm_head.weight"
@@ -50,19 +50,15 @@ def translate(model: Model) -> Translation:
             entries.append((renamed, f"model.layers.{number}.{name}", tensor))
     entries += [(names[name], name, tensor) for name, tensor in last.items()]
 
-    weights = {name: tensor for name, _, tensor in entries}
-    keys = {"vocab_size": u32(rows)} if architecture.name == "llama" else {}
-    for settings in (common_settings(sizes), rope_settings(sizes, architecture.ropes), architecture.settings(sizes)):
-        keys |= settings.keys
-        weights |= settings.tensors
-        notes += settings.notes
+    settings = Settings({"vocab_size": u32(rows)} if architecture.name == "llama" else {})
+    settings |= common_settings(sizes) | rope_settings(sizes, architecture.ropes) | architecture.settings(sizes)
     return Translation(
         Traits(architecture.name, sizes.layers, sizes.heads, sizes.kv_heads, sizes.experts),
         rows,
-        weights,
+        {name: tensor for name, _, tensor in entries} | settings.tensors,
         {name: [source_name] for name, source_name, _ in entries},
-        {f"{architecture.name}.{key}": value for key, value in keys.items()},
-        notes,
+        {f"{architecture.name}.{key}": value for key, value in settings.keys.items()},
+        [*notes, *settings.notes],
     )
 
 

@@ -13,21 +13,13 @@ from convlib.formats.gguf import Value, array, boolean, string, strings
 from convlib.model import Model
 from convlib.model.config import Config, chat_templates, setting, text_config
 from convlib.model.llama_cpp import PHI3_UNSTRIPPED, TOKEN_ROLES
-from convlib.model.tokenizer_json import (
-    SPACE_MARK,
-    AddedToken,
-    TokenId,
-    TokenizerJson,
-    decoded,
-    read_tokenizer,
-    read_typed,
-)
+from convlib.model.tokenizer_json import SPACE_MARK, AddedToken, read_tokenizer
+from convlib.tasks.targets.gguf.added_tokens import SETTINGS, listed_tokens, named_tokens
 from convlib.tasks.targets.gguf.special_tokens import special_keys
 from convlib.tasks.targets.gguf.tokens import Files, Tokens, read_tokens
 
-VERSION = 1
+VERSION = 2
 """Raise it when the same files give other keys, so that cached vocabularies are not used."""
-SETTINGS = "tokenizer_config.json"
 FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
     *(SETTINGS, "special_tokens_map.json", "generation_config.json"),
@@ -66,37 +58,24 @@ def _parse(files: Files, config_ids: Config, size: int) -> Vocabulary:
     settings, fallback, generation = (files[name].read_json() if name in files else {} for name in FILES[-3:])
     tokenizer = read_tokenizer(files["tokenizer.json"]) if "tokenizer.json" in files else None
     base = read_tokens(files, tokenizer, setting(settings, "tokenizer_class", str, "", SETTINGS))
-    added = _added_tokens(files, settings, tokenizer)
+    # transformers reads special_tokens_map.json only in the folders of its older versions.
+    is_old = "added_tokens_decoder" not in settings
+    named = settings | fallback if is_old else fallback | settings
+    added = listed_tokens(files, settings, tokenizer)
+    added |= named_tokens(named if is_old else settings, base, added, size)
     keys, ids = _token_arrays(base, added, size)
     is_sentencepiece = base.scores is not None
     if is_sentencepiece and isinstance(settings.get("add_prefix_space"), bool):
         keys["add_space_prefix"] = boolean(settings["add_prefix_space"])
 
-    # transformers lets special_tokens_map.json win only in the folders of its older versions.
-    named = fallback | settings if "added_tokens_decoder" in settings else settings | fallback
     numbered = [config_ids, generation, {f"{role}_token_id": id for role, id in base.special.items()}]
-    special, notes = special_keys(ids, named, numbered, tokenizer, adds_bos=is_sentencepiece)
+    special = special_keys(ids, named, numbered, tokenizer, adds_bos=is_sentencepiece)
     stripping = [token.rstrip for token in added.values() if token.content not in PHI3_UNSTRIPPED]
     return Vocabulary(
         {f"tokenizer.ggml.{key}": value for key, value in (keys | special).items()},
-        notes,
+        [],
         strips_like_phi3=any(stripping) and all(stripping) and {"</s>", *PHI3_UNSTRIPPED} <= ids.keys(),
     )
-
-
-def _added_tokens(files: Files, settings: Config, tokenizer: TokenizerJson | None) -> dict[int, AddedToken]:
-    """By id. Where files disagree on a token's text, the later one here wins; any of them can make it special."""
-    listed = read_typed(files["added_tokens.json"], dict[str, TokenId]) if "added_tokens.json" in files else {}
-    described = msgspec.json.encode(settings.get("added_tokens_decoder") or {})
-    tokens: dict[int, AddedToken] = {}
-    for id, token in (
-        *((id, AddedToken(text)) for text, id in listed.items()),
-        *decoded(SETTINGS, described, dict[TokenId, AddedToken]).items(),
-        *((token.id, token) for token in (tokenizer.added_tokens if tokenizer else ())),
-    ):
-        was_special = id in tokens and tokens[id].special and tokens[id].content == token.content
-        tokens[id] = AddedToken(token.content, id, token.special or was_special, token.rstrip)
-    return tokens
 
 
 def _token_arrays(base: Tokens, added: Mapping[int, AddedToken], size: int) -> tuple[dict[str, Value], dict[str, int]]:

@@ -118,9 +118,12 @@ def test_a_bare_backbone_and_stored_frequencies(source):
     assert read_gguf(only_file(build(source).output))[1] == expected
 
 
-def test_says_that_llama_cpp_ignores_mistrals_window(source):
-    edit_json(source / "config.json", model_type="mistral", sliding_window=100)
-    assert "past 100 tokens" in plan(source).notes[0]
+@pytest.mark.parametrize(("window", "context"), [(100, 100), (None, 512), (600, 512)])
+def test_declares_no_more_context_than_a_window_that_llama_cpp_ignores(source, window, context):
+    edit_json(source / "config.json", model_type="mistral", sliding_window=window)
+    result = build(source)
+    assert values(only_file(result.output))["llama.context_length"] == context
+    assert any("a context of 100 tokens" in note for note in result.notes) == (window == 100)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +160,6 @@ def test_every_tensor_is_accounted_for(source, change, message):
         ({"model_type": "qwen3_moe"}, "norm_topk_prob = False"),
         ({"rope_scaling": {"type": "mystery"}}, "rope type 'mystery'"),
         ({"rope_scaling": {"type": "linear"}}, "has no factor"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast other than 32"),
         ({"rope_scaling": {"type": "longrope", "long_factor": [1, 2]}}, "must have 16 numbers"),
     ],
 )

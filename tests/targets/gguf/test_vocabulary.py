@@ -15,9 +15,9 @@ from convlib.formats.gguf import read_header
 from convlib.sources.folder import read_local
 from convlib.tasks import convert
 from convlib.tasks.targets.gguf import vocabulary
-from tests.support.llama_cpp import only_file, tokenize, values
+from tests.support.llama_cpp import only_file, run, tokenize, values
 from tests.support.models import llama_config, llama_shapes, random_weights, save_checkpoint
-from tests.support.oracles import need_llama_source
+from tests.support.oracles import need_llama_source, need_transformers
 from tests.support.vocabularies import (
     AWKWARD,
     SPLITTINGS,
@@ -187,9 +187,60 @@ def test_stop_tokens_that_llama_cpp_would_not_know(folder):
     tokenizer = save_byte_level(folder)
     known, end, think = map(tokenizer.token_to_id, ("<|endoftext|>", "<|im_end|>", "<think>"))
     edit_json(folder / "generation_config.json", eos_token_id=[known, think, end], temperature=1, top_k=20)
+    edit_json(folder / "generation_config.json", repetition_penalty=1.25)
     keys = tokenizer_keys(folder)
     assert (keys["eos_token_id"], keys["eom_token_id"], keys.get("eot_token_id")) == (end, think, None)
     assert (keys["general.sampling.temp"], keys["general.sampling.top_k"]) == (1.0, 20)
+    assert keys["general.sampling.penalty_repeat"] == 1.25
+
+
+def test_llama_cpp_stops_at_every_stop_token_or_the_model_is_refused(folder):
+    save_byte_level(folder)
+    edit_json(folder / "generation_config.json", eos_token_id=[300, 301, 302])
+    path = converted(folder)
+
+    def only(id):
+        return run("llama-completion", "-m", path, "-p", "a", "-n", 3, "-no-cnv", "-t", 1, "-l", f"{id}+1000")
+
+    assert ["[end of text]" in only(id) for id in (300, 301, 302, 303)] == [True, True, True, False]
+    edit_json(folder / "generation_config.json", eos_token_id=[300, 301, 302, 303])
+    with pytest.raises(ConvlibError, match="room for 3 more stop tokens"):
+        converted(folder)
+
+
+IMAGE = {"__type": "AddedToken", "content": "<img>", "special": True}
+
+
+@pytest.mark.parametrize(
+    ("settings", "token_map"),
+    [
+        ({"additional_special_tokens": ["<tool>", "dog", "<img>"]}, {}),
+        ({"extra_special_tokens": ["<img>", "<think>", "<tool>"], "additional_special_tokens": ["<cls>"]}, {}),
+        ({"extra_special_tokens": {"image_token": "<img>"}, "additional_special_tokens": ["<tool>"]}, {}),
+        ({"extra_special_tokens": {}, "additional_special_tokens": [IMAGE], "tool_token": "<tool>"}, {}),
+        ({"image_token": "<img>", "cls_token": "<cls>", "eos_token": "<tool>", "add_bos_token": False}, {}),
+        ({}, {"additional_special_tokens": ["<tool>"], "mask_token": {"content": "<img>"}}),
+        ({"added_tokens_decoder": {}, "sep_token": "<cls>"}, {"additional_special_tokens": ["<tool>"]}),
+    ],
+)
+@pytest.mark.parametrize("save", [save_byte_level, save_sentencepiece])
+def test_special_tokens_that_only_the_settings_name_get_transformers_ids(folder, save, settings, token_map):
+    plain = save(folder)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast", **settings)
+    edit_json(folder / "special_tokens_map.json", **token_map)
+    if save is save_sentencepiece and not settings:
+        del (config := json.loads((folder / "tokenizer_config.json").read_text()))["added_tokens_decoder"]
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    text = "the<tool>dogs<img>a<cls>it<think>so"
+    expected = need_transformers().AutoTokenizer.from_pretrained(folder).encode(text)
+    assert tokenize(converted(folder), text) == expected != plain.encode(text).ids
+
+
+def test_a_named_token_that_has_no_row_is_left_out(folder):
+    rows = save_byte_level(folder).get_vocab_size()
+    clean = tokenizer_keys(folder, rows)["tokens"]
+    edit_json(folder / "tokenizer_config.json", pad_token="[PAD]")
+    assert tokenizer_keys(folder, rows)["tokens"] == clean
 
 
 def test_special_tokens_from_the_map_or_a_list_in_the_config(folder):
