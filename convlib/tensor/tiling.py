@@ -1,10 +1,18 @@
-"""Cutting a tensor into tiles that are contiguous in its file, in the order of their bytes."""
+"""Cutting tensors into tiles that are contiguous in their files, and going through them in the order of their bytes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
-from convlib.tensor.base import Box, Shape, Tensor, whole
+import numpy as np
+
+from convlib.tensor.base import Box, Shape, Tensor, Tile, extent, visit, whole
+from convlib.tensor.dtypes import ITEM_SIZES
+
+# Arrays in an arena start on cache lines.
+PADDING = 128
 
 
 def boxes(shape: Shape, limit: int) -> Iterator[Box]:
@@ -25,3 +33,52 @@ def boxes(shape: Shape, limit: int) -> Iterator[Box]:
 def tiles(tensor: Tensor) -> Iterator[Box]:
     """The tensor's boxes at the size that it prefers."""
     return boxes(tensor.shape, tensor.tile_elements * tensor.size // max(tensor.work, 1))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tensors that are cut alike, such as a weight's codes and scales. A tile computes what they share once.
+
+    They agree in shape, or in all but the last axis, and then a tile is whole rows of each.
+    """
+
+    tensors: Sequence[Tensor]
+    elements: int
+    """How many weights a tile stands for."""
+
+    def __iter__(self) -> Iterator[list[Box]]:
+        """For each tile, a box of each tensor."""
+        first = self.tensors[0]
+        by_rows = any(tensor.shape != first.shape or tensor.work != tensor.size for tensor in self.tensors)
+        shape = first.shape[:-1] if by_rows else first.shape
+        work = max(1, *(tensor.work for tensor in self.tensors))
+        for box in boxes(shape, self.elements * math.prod(shape) // work):
+            yield [(*box, (0, tensor.shape[-1])) if by_rows else box for tensor in self.tensors]
+
+    @cached_property
+    def memory(self) -> int:
+        """What the first tile takes, with a contiguous copy of each result."""
+        needs = list(zip(self.tensors, next(iter(self), ()), strict=False))
+        copies = sum(math.prod(extent(box)) * ITEM_SIZES[tensor.dtype] + PADDING for tensor, box in needs)
+        return copies + sum(tensor.working_bytes(box) + PADDING for tensor, box in visit(needs))
+
+    def evaluate(
+        self, arena: np.ndarray | None = None, tiles: Iterable[Sequence[Box]] | None = None, *, contiguous: bool = False
+    ) -> Iterator[tuple[Sequence[Box], list[np.ndarray]]]:
+        """The boxes and arrays of every tile, or of those given. An array lasts until the next tile."""
+        for tile_boxes in self if tiles is None else tiles:
+            tile = Tile(arena)
+            needs = zip(self.tensors, tile_boxes, strict=True)
+            arrays = [np.asarray(tile.evaluate(tensor, box)) for tensor, box in needs]
+            yield tile_boxes, list(map(tile.contiguous, arrays)) if contiguous else arrays
+
+
+def tiling(tensors: Sequence[Tensor], memory: int | None = None) -> Tiling:
+    """Tiles of the size that the tensors prefer, halved while they take more than `memory` and halving helps."""
+    chosen = Tiling(tensors, max(tensor.tile_elements for tensor in tensors))
+    while memory is not None and chosen.memory > memory:
+        smaller = Tiling(tensors, min(chosen.elements, max(tensor.work for tensor in tensors)) // 2)
+        if smaller.memory > 0.9 * chosen.memory:
+            break
+        chosen = smaller
+    return chosen
