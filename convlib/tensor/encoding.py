@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from convlib.tensor.base import TILE_ELEMENTS, Box, Needs, Shape, Tensor, Tile, extent
-from convlib.tensor.cast import Cast, cast
+from convlib.tensor.cast import Cast, cast, unrounded
 from convlib.tensor.dtypes import FLOATS, ITEM_SIZES
 from convlib.tensor.formula import UNTRACKED
 from convlib.tensor.layout import Concatenate, Reshape, Slice, Transpose, concatenate, reshape, slice_axis, transpose
@@ -35,6 +35,7 @@ class Encoding(ABC):
     def encode(self, values: np.ndarray, importance: np.ndarray | None, parts: Sequence[np.ndarray]) -> None:
         """Fill the parts. All arrays are matrices in C order, but importance: F32, one for each column.
 
+        The values may be of a wider type than the one that `parts` was given, as those of a merged weight are.
         Raises BadValues for weights that the encoding cannot hold.
         """
 
@@ -57,7 +58,10 @@ def _matrix(array: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Encoded(Tensor):
-    """The step that a weight's Parts share. It evaluates to one array for each of them."""
+    """What a weight's Parts share. It evaluates to one array for each of them.
+
+    Its type is the weight's, which scales may take. The source's is wider if the weight's is nominal.
+    """
 
     source: Tensor
     encoding: Encoding
@@ -134,15 +138,20 @@ class Part(Tensor):
 
 def encode(tensor: Tensor, encoding: Encoding, importance: Tensor | None = None) -> tuple[Tensor, ...]:
     """The arrays that store the tensor, in the encoding's order."""
-    layout = encoding.parts(tensor.shape[-1], tensor.dtype)
     encoded: Encoded | Moved
     if parts := _adopted(tensor, encoding):
+        layout = encoding.parts(tensor.shape[-1], tensor.dtype)
         # Scales that are stored in the weight's own type follow a cast of it.
         typed = tuple(cast(part, dtype) for part, (_, dtype) in zip(parts, layout, strict=True))
         encoded = Moved(tensor.shape, tensor.dtype, typed, source=tensor, encoding=encoding)
     else:
-        encoded = Encoded(tensor.shape, tensor.dtype, tensor, encoding, encoding.version, importance)
-    rows = tensor.shape[:-1]
+        encoded = Encoded(tensor.shape, tensor.dtype, unrounded(tensor), encoding, encoding.version, importance)
+    return parts_of(encoded)
+
+
+def parts_of(encoded: Encoded | Moved) -> tuple[Tensor, ...]:
+    *rows, columns = encoded.shape
+    layout = encoded.encoding.parts(columns, encoded.dtype)
     return tuple(Part((*rows, length), dtype, encoded, index) for index, (length, dtype) in enumerate(layout))
 
 

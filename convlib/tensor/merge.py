@@ -2,31 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from threading import Lock
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from convlib.errors import BadValues
 from convlib.kernels.native import native
 from convlib.tensor.base import TILE_ELEMENTS, Box, Needs, Tensor, Tile, extent, visit, whole
-from convlib.tensor.cast import cast
+from convlib.tensor.cast import Nominal, cast, nominal, unrounded
 from convlib.tensor.dtypes import LONG_NAMES
-from convlib.tensor.tiling import boxes
 
 # Every tile reads all of the right factor. With this many weights for each of its values, that costs little.
 WEIGHTS_PER_FACTOR = 8
 # As much of the right factor as fits any second-level cache.
 PANEL_ELEMENTS = 1 << 15
-# The column norms are summed over boxes of this size, whatever the tiling.
-NORM_BOX = 1 << 18
 
 _merge = native("convlib.kernels.lora.merge:merge")
-_column_norms: WeakKeyDictionary[Tensor, np.ndarray] = WeakKeyDictionary()
-_column_norms_lock = Lock()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,7 +62,7 @@ class Merged(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Decomposed(Merged):
-    """DoRA: the merged F32 matrix, with each row or each column rescaled to a trained length."""
+    """DoRA: the merged F32 matrix, with each row rescaled to a trained length."""
 
     magnitude: Tensor
     axis: int
@@ -80,37 +73,39 @@ class Decomposed(Merged):
         return Merged(self.shape, self.dtype, self.weight, self.left, self.right, self.scale)
 
     def needs(self, box: Box) -> Needs:
-        covered = box if self.axis else (box[0], (0, self.shape[1]))
-        return [(self._direction, covered), (self.magnitude, (box[self.axis],))]
+        return [(self._direction, (box[0], (0, self.shape[1]))), (self.magnitude, (box[0],))]
 
     def working_bytes(self, box: Box) -> int:
-        streamed = 32 * NORM_BOX + 2 * self.right.nbytes if self.axis else 0
-        return 9 * math.prod(extent(self.needs(box)[0][1])) + streamed
+        return 9 * math.prod(extent(self.needs(box)[0][1]))
 
     def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
-        direction, magnitude = inputs
-        columns = slice(*box[1])
+        rows, magnitude = inputs
         with np.errstate(all="ignore"):
-            if self.axis:
-                norms = self._norms_of_columns()[columns]
-            else:
-                squares = np.square(direction, out=tile.empty(direction.shape, "F32"))
-                norms = np.sqrt(squares.sum(axis=1, keepdims=True))
-                direction, magnitude = direction[:, columns], magnitude[:, None]
-            factors = magnitude / np.where(norms == 0, np.float32(1), norms)
-        if not (np.isfinite(factors).all() and np.isfinite(norms).all()):
-            raise _not_finite(self.dtype)
-        return np.multiply(direction, factors, out=tile.empty(extent(box), "F32"))
+            squares = np.square(rows, out=tile.empty(rows.shape, "F32"))
+            norms = np.sqrt(squares.sum(axis=1, keepdims=True))
+        return _rescaled(rows[:, slice(*box[1])], magnitude[:, None], norms, tile)
 
-    def _norms_of_columns(self) -> np.ndarray:
-        # A column crosses every tile, so its norm takes a pass of its own, made once in each process.
-        with _column_norms_lock:
-            if self not in _column_norms:
-                sums = np.zeros(self.shape[1])
-                for box in boxes(self.shape, NORM_BOX):
-                    sums[slice(*box[1])] += np.square(self._direction.numpy(box), dtype=np.float64).sum(axis=0)
-                _column_norms[self] = np.sqrt(sums).astype(np.float32)
-            return _column_norms[self]
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DecomposedByColumn(Decomposed):
+    """A column crosses every tile, so the norms are an input."""
+
+    norms: Tensor
+
+    def needs(self, box: Box) -> Needs:
+        return [(self._direction, box), (self.magnitude, (box[1],)), (self.norms, (box[1],))]
+
+    def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
+        direction, magnitude, norms = inputs
+        return _rescaled(direction, magnitude, norms, tile)
+
+
+def _rescaled(direction: np.ndarray, magnitude: np.ndarray, norms: np.ndarray, tile: Tile) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        factors = magnitude / np.where(norms == 0, np.float32(1), norms)
+    if not (np.isfinite(factors).all() and np.isfinite(norms).all()):
+        raise _not_finite("F32")
+    return np.multiply(direction, factors, out=tile.empty(direction.shape, "F32"))
 
 
 def _not_finite(dtype: str) -> BadValues:
@@ -121,9 +116,18 @@ def _not_finite(dtype: str) -> BadValues:
 
 
 def merge(weight: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
-    return Merged(weight.shape, weight.dtype, weight, cast(left, "F32"), cast(right, "F32"), float(scale))
+    """The result's type is the weight's, and is nominal."""
+    exact = Merged(weight.shape, "F32", unrounded(weight), cast(left, "F32"), cast(right, "F32"), float(scale))
+    # The kernel rounds as it stores, which saves a pass over a weight that is written in its own type.
+    rounded = exact if weight.dtype == "F32" else replace(exact, dtype=weight.dtype)
+    return Nominal(weight.shape, weight.dtype, rounded, exact)
 
 
-def merge_decomposed(weight: Tensor, left: Tensor, right: Tensor, scale: float, magnitude: Tensor, axis: int) -> Tensor:
+def merge_decomposed(
+    weight: Tensor, left: Tensor, right: Tensor, scale: float, magnitude: Tensor, column_norms: Tensor | None = None
+) -> Tensor:
+    """Rescales the rows or, given the norms of the merged matrix's columns, those."""
     wide, left, right, magnitude = (cast(tensor, "F32") for tensor in (weight, left, right, magnitude))
-    return cast(Decomposed(weight.shape, "F32", wide, left, right, float(scale), magnitude, axis), weight.dtype)
+    fields = (weight.shape, "F32", wide, left, right, float(scale), magnitude)
+    exact = Decomposed(*fields, 0) if column_norms is None else DecomposedByColumn(*fields, 1, column_norms)
+    return nominal(exact, weight.dtype)

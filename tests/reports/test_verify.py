@@ -286,9 +286,10 @@ def test_a_tensor_larger_than_the_cap_is_verified_within_it(tmp_path):
 
 def test_each_adapters_surviving_share(llama, tmp_path):
     shapes = llama_shapes(llama_config(**WIDE))
-    strong = save_adapter(tmp_path / "strong", lora_pairs(shapes))
-    faint = save_adapter(tmp_path / "faint", lora_pairs(shapes, seed=2, size=1e-4))
-    output = convert(llama[0], output=tmp_path / "out", bits=8, adapters=[strong, faint])[0].output
+    attention, mlp = ({name: shapes[name] for name in shapes if part in name} for part in ("self_attn", "mlp"))
+    strong = save_adapter(tmp_path / "strong", lora_pairs(attention))
+    faint = save_adapter(tmp_path / "faint", lora_pairs(mlp, seed=2, size=3e-4))
+    output = convert(llama[0], output=tmp_path / "out", adapters=[strong, faint])[0].output
     first, second = report(output)["adapters"]
     assert (first["name"], first["survived"], first["lost"]) == ("strong", pytest.approx(1, abs=0.02), False)
     assert (second["name"], second["lost"]) == ("faint", True)

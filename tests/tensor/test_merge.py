@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from convlib.errors import BadValues
+from convlib.passes.adapters.dora import ColumnNorms
 from convlib.tensor.base import cut
+from convlib.tensor.cast import unrounded
 from convlib.tensor.merge import merge, merge_decomposed
 from convlib.tensor.stored import constant
 from convlib.tensor.tiling import boxes
@@ -47,7 +49,9 @@ def test_any_tiling_gives_the_same_bytes(sizes, dtype, limit, axis):
     if axis is None:
         merged = merge(*tensors)
     else:
-        merged = merge_decomposed(*tensors, constant(np.linspace(1, 2, sizes[axis], dtype=np.float32)), axis)
+        lengths = constant(np.linspace(1, 2, sizes[axis], dtype=np.float32))
+        norms = ColumnNorms(unrounded(merge(*tensors)), "weight").output("norms") if axis else None
+        merged = merge_decomposed(*tensors, lengths, norms)
     whole = merged.numpy()
     for box in boxes(merged.shape, limit):
         assert merged.numpy(box).tobytes() == cut(whole, box).tobytes()

@@ -36,6 +36,21 @@ def fit_range(low: Any, high: Any, top: int) -> tuple[Any, Any]:
 
 
 @step
+def fit_for(values: Any, scales: Any, low: Any, high: Any, top: int) -> tuple[Any, Any, bool]:
+    """The scale and bias to choose codes by, and whether both are finite once they are stored.
+
+    MLX chooses by them before they are rounded. It has no values of another type than their scales, so there no bytes
+    are to be matched, and the codes are for what is stored.
+    """
+    scale, bias = fit_range(low, high, top)
+    stored_scale, stored_bias = rounded(scale, scales), rounded(bias, scales)
+    finite = all_finite(stored_scale) & all_finite(stored_bias)
+    if values.dtype == scales.dtype:
+        return scale, bias, finite
+    return stored_scale, stored_bias, finite
+
+
+@step
 def write_codes(weights: Any, scale: Any, bias: Any, codes: Any, start: int, count: int, size: int, bits: int) -> None:
     """Store the nearest code to each weight of a batch."""
     runs, top = size // LANES, (1 << bits) - 1
@@ -54,10 +69,9 @@ def encode(values: Any, codes: Any, scales: Any, biases: Any, size: int, bits: i
         low, high, finite = read_batch(values, first * size, count, size, weights)
         if not finite:
             return NOT_FINITE
-        scale, bias = fit_range(low, high, (1 << bits) - 1)
-        if not all_finite(rounded(scale, scales)):
+        scale, bias, storable = fit_for(values, scales, low, high, (1 << bits) - 1)
+        if not storable:
             return TOO_LARGE
-        # As in MLX, the codes are for the scale before it is rounded.
         write_codes(weights, scale, bias, codes, first * size, count, size, bits)
         store_first(scales, first, scale, count)
         store_first(biases, first, bias, count)

@@ -23,8 +23,8 @@ from convlib.kernels.lanes import (
     transpose,
     where,
 )
-from convlib.kernels.mlx.affine import fit_range, write_codes
-from convlib.kernels.mlx.groups import BATCH, FINE, LARGEST_GROUP, NOT_FINITE, TOO_LARGE, all_finite, read_batch
+from convlib.kernels.mlx.affine import fit_for, write_codes
+from convlib.kernels.mlx.groups import BATCH, FINE, LARGEST_GROUP, NOT_FINITE, TOO_LARGE, read_batch
 
 REFINEMENTS = 2
 
@@ -157,8 +157,8 @@ def encode(
         low, high, finite = read_batch(values, first * size, count, size, weights)
         if not finite:
             return NOT_FINITE
-        plain_scale, plain_bias = fit_range(low, high, top)
-        if not all_finite(rounded(plain_scale, scales)):
+        plain_scale, plain_bias, storable = fit_for(values, scales, low, high, top)
+        if not storable:
             return TOO_LARGE
         for start in range(0, size, LANES):
             for member in range(LANES):

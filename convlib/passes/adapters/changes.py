@@ -2,14 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, field
 
 from convlib.errors import ConvlibError
+from convlib.passes.adapters.dora import ColumnNorms
 from convlib.tensor.base import Shape, Tensor
-from convlib.tensor.cast import cast
+from convlib.tensor.cast import Marked, nominal, unrounded
+from convlib.tensor.formula import UNTRACKED
 from convlib.tensor.layout import concatenate, reshape, slice_axis
 from convlib.tensor.merge import merge, merge_decomposed
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Replacing(Marked):
+    """An adapter's own values for a weight."""
+
+    previous: Tensor = field(metadata=UNTRACKED)
+    """What they take the place of, so that the change can be measured. It may have other rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +49,7 @@ class Replacement(Change):
     def apply(self, weight: Tensor) -> Tensor:
         if self.value.shape[self.resizes :] != weight.shape[self.resizes :] or not self.value.size:
             raise self._misfit(self.value.shape, weight.shape)
-        return cast(self.value, weight.dtype)
+        return nominal(Replacing(self.value.shape, self.value.dtype, self.value, weight), weight.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,14 +60,27 @@ class NewRows(Change):
     def apply(self, weight: Tensor) -> Tensor:
         if self.rows.shape[1:] != weight.shape[1:] or max(self.indices) >= weight.shape[0]:
             raise self._misfit((max(self.indices) + 1, *self.rows.shape[1:]), weight.shape)
-        rows, parts, done = cast(self.rows, weight.dtype), [], 0
-        placed = sorted((index, row) for row, index in enumerate(self.indices))
-        for _, group in groupby(enumerate(placed), lambda item: (item[1][0] - item[0], item[1][1] - item[0])):
-            run = [place for _, place in group]
-            index, row = run[0]
-            parts += [slice_axis(weight, 0, done, index), slice_axis(rows, 0, row, row + len(run))]
-            done = index + len(run)
-        return concatenate([part for part in (*parts, slice_axis(weight, 0, done)) if part.size])
+        rows = nominal(self.rows, weight.dtype)
+        parts = []
+        done = 0
+        for index, row, length in self._runs():
+            parts.append(slice_axis(weight, 0, done, index))
+            parts.append(slice_axis(rows, 0, row, row + length))
+            done = index + length
+        parts.append(slice_axis(weight, 0, done))
+        return concatenate([part for part in parts if part.size])
+
+    def _runs(self) -> list[tuple[int, int, int]]:
+        """Stretches that are consecutive in the weight and in `rows`: where each starts in both, and its length."""
+        runs: list[tuple[int, int, int]] = []
+        for index, row in sorted((index, row) for row, index in enumerate(self.indices)):
+            if runs:
+                first_index, first_row, length = runs[-1]
+                if (index, row) == (first_index + length, first_row + length):
+                    runs[-1] = (first_index, first_row, length + 1)
+                    continue
+            runs.append((index, row, 1))
+        return runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,4 +109,8 @@ class LowRank(Change):
         if len(shape) != 2 or self.magnitude.size != shape[self.axis]:
             raise ConvlibError(f"DoRA's magnitudes for {self.key} do not fit {self.name}. Save the adapter again.")
         magnitude = reshape(self.magnitude, (-1,))
-        return reshape(merge_decomposed(matrix, self.left, self.right, self.scale, magnitude, self.axis), weight.shape)
+        norms = None
+        if self.axis == 1:
+            direction = unrounded(merge(matrix, self.left, self.right, self.scale))
+            norms = ColumnNorms(direction, self.name).output("norms")
+        return reshape(merge_decomposed(matrix, self.left, self.right, self.scale, magnitude, norms), weight.shape)

@@ -16,12 +16,13 @@ from convlib.artifact import Plan
 from convlib.engine.local import usable_cores
 from convlib.engine.provenance import FileRecord
 from convlib.engine.receipts import SegmentRecord
-from convlib.engine.segments import Segment, lay_out
+from convlib.engine.segments import lay_out
 from convlib.errors import BadValues, some
 from convlib.files import LocalFile
 from convlib.reports.verify.integrity import WEIGHT_FILES
 from convlib.reports.verify.measuring import DECODER_BYTES, Measure, Meter
 from convlib.reports.verify.report import Fault, Weight, percent
+from convlib.tensor.stored import Stored
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,17 @@ def compare(
 
     def judge(entry: Entry) -> Weight:
         weight = entry.weight(damaged)
-        tensors = [planned.get((entry.file, made.name or made.offset)) for made in entry.segments]
-        pairs = zip(entry.segments, tensors, strict=True)
-        writes = [Segment(folder / entry.file, m.offset, m.name, t) for m, t in pairs if t and t.nbytes == m.size]
-        if len(writes) < len(tensors):
-            return replace(weight, status="differs")
+        parts = {}
+        stored = []
+        for made in entry.segments:
+            tensor = planned.get((entry.file, made.name or made.offset))
+            if tensor is None or tensor.nbytes != made.size:
+                return replace(weight, status="differs")
+            parts[made.name] = tensor
+            if entry.is_weight and weight.status == "ok":
+                stored.append(Stored(tensor.shape, tensor.dtype, files[entry.file], made.offset, made.name))
         try:
-            measure = meter.measure(writes, files[entry.file] if entry.is_weight and weight.status == "ok" else None)
+            measure = meter.measure(parts, stored)
         except BadValues:
             return replace(weight, status="differs")
         return _judged(weight, measure, same=measure.digests == {made.name: made.digest for made in entry.segments})

@@ -1,24 +1,21 @@
 """Measuring one stored weight against its source, tile by tile."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from threading import Event
 
 import numpy as np
 from xxhash import xxh3_64
 
-from convlib.engine.groups import Group, group_segments
 from convlib.engine.memory import MemoryPool
-from convlib.engine.segments import Segment
 from convlib.errors import Cancelled
-from convlib.files import LocalFile
 from convlib.reports.verify.decoders import Decoder, packed_decoder, plain_decoder
-from convlib.tensor.base import Box, Tensor, Tile, raw_bytes
-from convlib.tensor.cast import Cast
+from convlib.tensor.base import Tensor, raw_bytes
+from convlib.tensor.cast import before_rounding
 from convlib.tensor.dtypes import FLOATS
 from convlib.tensor.encoding import Part
-from convlib.tensor.stored import Stored
+from convlib.tensor.tiling import tiling
 
 # Consumers' decoders make many temporaries, so they get a small run of weights at a time.
 RUN = 1 << 17
@@ -66,48 +63,43 @@ class Meter:
         self._budget, self._pool = budget, MemoryPool(budget)
         self.cancelled = Event()
 
-    def measure(self, writes: Sequence[Segment], file: LocalFile | None) -> Measure:
-        """`writes` are one weight's planned parts, at their offsets in `file`. With no file, nothing is decoded."""
-        exact, decoder = _exact_and_decoder([write.tensor for write in writes])
-        label = decoder.label if decoder else writes[0].tensor.dtype
-        result = Measure(label, exact.size, {}, decoded=bool(file and decoder))
-        hashers = {write.name: xxh3_64() for write in writes}
-        for group in group_segments(writes, self._budget):
-            for made, stored, values in self._tiles(group, file if decoder else None, exact):
-                for write, array in zip(group.segments, made, strict=True):
-                    hashers[write.name].update(raw_bytes(array))
-                if decoder and values is not None:
+    def measure(self, parts: Mapping[str, Tensor], stored: Sequence[Tensor]) -> Measure:
+        """One weight's planned parts, against the same as the output stores them. With none, nothing is decoded."""
+        planned = list(parts.values())
+        exact, decoder = _exact_and_decoder(planned)
+        label = decoder.label if decoder else planned[0].dtype
+        result = Measure(label, exact.size, {}, decoded=bool(stored and decoder))
+        read = [*stored, exact] if result.decoded else []
+        # Parts that no encoding made may have any shapes.
+        together = [list(parts)] if isinstance(planned[0], Part) else [[name] for name in parts]
+        for names in together:
+            hashers = {name: xxh3_64() for name in names}
+            for arrays in self._tiles([*(parts[name] for name in names), *read]):
+                for hasher, array in zip(hashers.values(), arrays, strict=False):
+                    hasher.update(raw_bytes(array))
+                if decoder and read:
                     with np.errstate(all="ignore"):
-                        for run in _runs([*stored, values], packed=decoder.group > 1):
+                        for run in _runs(arrays[len(names) :], packed=decoder.group > 1):
                             result.add(decoder, run[:-1], run[-1])
-        result.digests = {name: hasher.hexdigest() for name, hasher in hashers.items()}
+            result.digests |= {name: hasher.hexdigest() for name, hasher in hashers.items()}
         return result
 
-    def _tiles(
-        self, group: Group, file: LocalFile | None, exact: Tensor
-    ) -> Iterator[tuple[list[np.ndarray], list[np.ndarray], np.ndarray | None]]:
-        """For each tile: the parts as the source gives them, the parts in the file, and the source's values."""
-        stored = (
-            [Stored(w.tensor.shape, w.tensor.dtype, file, w.offset, w.name) for w in group.segments] if file else []
-        )
-        for needs in group.tiles():
-            if self.cancelled.is_set():
-                raise Cancelled
-            box = needs[0][1]
-            read: list[tuple[Tensor, Box]] = [(part, need[1]) for part, need in zip(stored, needs, strict=False)]
-            read += [(exact, (*box[:-1], (0, exact.shape[-1])) if group.by_rows else box)] if file else []
-            with self._pool.hold(min(group.weigh([*needs, *read]) + DECODER_BYTES, self._budget)) as arena:
-                tile = Tile(arena)
-                arrays = [tile.contiguous(np.asarray(tile.evaluate(*need))) for need in (*needs, *read)]
-                yield arrays[: len(needs)], arrays[len(needs) : -1], arrays[-1] if file else None
+    def _tiles(self, tensors: Sequence[Tensor]) -> Iterator[list[np.ndarray]]:
+        # Half the budget leaves room for a later tile that straddles two inputs, and for a second thread.
+        tiles = tiling(tensors, self._budget // 2 - DECODER_BYTES)
+        with self._pool.hold(min(tiles.memory + DECODER_BYTES, self._budget)) as arena:
+            for _, arrays in tiles.evaluate(arena, contiguous=True):
+                if self.cancelled.is_set():
+                    raise Cancelled
+                yield arrays
 
 
 def _exact_and_decoder(parts: Sequence[Tensor]) -> tuple[Tensor, Decoder | None]:
     first = parts[0]
     if isinstance(first, Part):
-        return first.encoded.source, packed_decoder(first.encoded.encoding, first.encoded.dtype)
+        return before_rounding(first.encoded.source), packed_decoder(first.encoded.encoding, first.encoded.dtype)
     if len(parts) == 1 and first.dtype in FLOATS:
-        return first.source if isinstance(first, Cast) else first, plain_decoder(first.dtype)
+        return before_rounding(first), plain_decoder(first.dtype)
     return first, None
 
 

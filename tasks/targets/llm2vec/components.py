@@ -14,7 +14,7 @@ from convlib.passes.quantize.ggml import typed
 from convlib.tasks.targets.llm2vec.geometry import BRANCH_RANK, BRANCH_SCALE
 from convlib.tasks.targets.llm2vec.options import EMBEDDING, FINAL_NORM, layer_name
 from convlib.tensor.base import Shape, Tensor
-from convlib.tensor.cast import cast
+from convlib.tensor.cast import cast, round_to
 from convlib.tensor.dtypes import FLOATS
 from convlib.tensor.elementwise import multiply
 from convlib.tensor.layout import broadcast, concatenate
@@ -59,7 +59,8 @@ class _Weights:
         name = self.names.find(f"model.{module}.weight")
         if not name or len(self.left[name].shape) != axes or self.left[name].dtype not in FLOATS:
             raise ConvlibError(f"llm2vec takes models laid out like Llama, and this has no such {module}.weight.")
-        return name, cast(self.left.pop(name), "BF16")
+        # kimodo.cpp quantizes a bundle of BF16, so its codes come from the merged weights after this rounding.
+        return name, round_to(self.left.pop(name), "BF16")
 
     def norm(self, module: str) -> GgufTensor:
         return typed(self.take(module, 1)[1], "BF16")

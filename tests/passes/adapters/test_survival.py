@@ -42,12 +42,15 @@ def test_requantizing(sources, tmp_path, source, size, lost):
     a, b = (pairs := lora_pairs({f"{MODULE}.weight": SHAPES[f"{MODULE}.weight"]}, size=size)).values()
     adapter = save_adapter(tmp_path / "tuned", pairs)
     (result,) = convert(sources / source, bits=4, adapters=adapter, output=tmp_path / "out")
+    untrained = save_adapter(tmp_path / "untrained", {key: 0 * value for key, value in pairs.items()})
+    convert(sources / source, bits=4, adapters=untrained, output=tmp_path / "without")
     change = 3 * b @ a
-    share = ((loaded(tmp_path / "out") - loaded(sources / "packed")) * change).sum() / (change**2).sum()
+    share = ((loaded(tmp_path / "out") - loaded(tmp_path / "without")) * change).sum() / (change**2).sum()
     model = merge_adapters(unpack(read_local(sources / source)), [read_local(adapter)])
     (found,) = survival(model, encode(model.tensors[f"{MODULE}.weight"], mlx_encoding(bits=4)))
     assert found.share == pytest.approx(share, abs=0.03) and found.lost == lost
-    assert str(found) in result.notes and str(found).startswith("Warning") == lost
+    (note,) = (note for note in result.notes if "survives" in note)
+    assert note.startswith("Warning") == lost
 
 
 def test_each_adapter_is_measured_apart(sources, tmp_path):
@@ -59,13 +62,14 @@ def test_each_adapter_is_measured_apart(sources, tmp_path):
     joined = concatenate([model.tensors["lm_head.weight"], model.tensors[f"{MODULE}.weight"]])
     large, tiny, untrained, rescaled = survival(model, [joined, model.tensors["model.layers.0.mlp.up_proj.weight"]])
     assert large.share == pytest.approx(1, abs=0.05) and rescaled.share == pytest.approx(1, abs=0.01)
-    assert tiny.share < 0.1 and untrained.share is None and "Check that it was trained" in str(untrained)
+    # The large change takes the weights off BF16's grid, so even the tiny one tips some of them over.
+    assert not tiny.lost and untrained.share is None and "Check that it was trained" in str(untrained)
 
 
 def test_a_build_with_nothing_to_do_samples_nothing(sources, tmp_path, monkeypatch):
     monkeypatch.setattr("convlib.files.SETTLE_NS", 0)
     keys = {"adapters": save_adapter(tmp_path / "tuned", lora_pairs(SHAPES, size=1e-4)), "output": tmp_path / "out"}
     (first,) = convert(sources / "plain", "safetensors", **keys)
-    with mock.patch("convlib.passes.adapters.survival._measure", side_effect=AssertionError):
+    with mock.patch("convlib.passes.adapters.survival.MeasureSurvival.measure", side_effect=AssertionError):
         (second,) = convert(sources / "plain", "safetensors", **keys)
     assert first.notes == second.notes and first.notes[0].startswith("Warning: only")
