@@ -5,15 +5,17 @@ so a model that MLX saved is taken for Hugging Face's only if its architecture i
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 from convlib.errors import ConvlibError
 from convlib.model import Model
 from convlib.model.config import DTYPE_KEYS, TIED, setting
+from convlib.model.names import EXPERT_PROJECTIONS, FUSED_EXPERTS, MIXTRAL_NAMES
 from convlib.tensor.base import Tensor
 from convlib.tensor.layout import concatenate, reshape, slice_axis, transpose
+
+Tensors = Mapping[str, Tensor]
 
 # mlx-lm at most drops tensors that are not needed, such as a tied head.
 SAME_IN_BOTH = (
@@ -21,8 +23,10 @@ SAME_IN_BOTH = (
     *("helium", "hunyuan_v1_dense", "llama", "ministral3", "mistral", "nemotron", "olmo2", "olmo3", "phi", "phi3"),
     *("qwen2", "qwen3", "seed_oss", "smollm3", "stablelm", "starcoder2"),
 )
-STACKED = re.compile(r"(.*)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.weight")
-MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+# mlx-lm stacks these models' experts. Each has Hugging Face's names for the projections, where they differ.
+STACKED_BY_MLX = {"olmoe": {}, "qwen2_moe": {}, "qwen3_moe": {}, "mixtral": MIXTRAL_NAMES, "phimoe": MIXTRAL_NAMES}
+STACK = re.compile(rf"(.*)\.(?:switch_mlp|experts)\.({'|'.join(EXPERT_PROJECTIONS)})\.(weight|bias)")
+FUSED_STACK = re.compile(rf"(.*\.experts)\.({'|'.join(FUSED_EXPERTS)})(_bias)?")
 WRAPPER = "language_model."
 SHARED_WITH_TEXT = ("bos_token_id", "eos_token_id", "pad_token_id", TIED, *DTYPE_KEYS)
 
@@ -34,15 +38,19 @@ def hugging_face_layout(model: Model) -> Model:
         return model
     kind = str(model.config.get("model_type"))
     oddity = next((f" with {key}" for key in ("model_file", "rope_traditional") if model.config.get(key)), "")
-    if oddity or kind not in (*SAME_IN_BOTH, *RESTORERS):
+    if oddity or kind not in (*SAME_IN_BOTH, *STACKED_BY_MLX, "gemma3", "gpt_oss"):
         raise ConvlibError(
             f"{model.origin.name} is in MLX's layout, and convlib cannot restore Hugging Face's for the model_type "
             f"{kind!r}{oddity}. Convert the original weights, or choose the mlx target."
         )
     # mlx-vlm wraps text models too.
-    model = model if kind == "gemma3" else _unwrapped(model)
-    model = RESTORERS[kind](model) if kind in RESTORERS else model
-    return replace(model, metadata={**model.metadata, "format": "pt"}, packed=None)
+    model = _gemma3(model) if kind == "gemma3" else _unwrapped(model)
+    tensors = model.tensors
+    if kind in STACKED_BY_MLX:
+        tensors = unstacked_experts(tensors, STACKED_BY_MLX[kind])
+    elif kind == "gpt_oss":
+        tensors = interleaved_experts(tensors)
+    return replace(model, tensors=tensors, metadata={**model.metadata, "format": "pt"}, packed=None)
 
 
 def mlx_layout(model: Model) -> Model:
@@ -51,16 +59,61 @@ def mlx_layout(model: Model) -> Model:
         return model
     tensors = {}
     for name, tensor in model.tensors.items():
-        match = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?", name)
-        if not match:
+        if not (match := FUSED_STACK.fullmatch(name)):
             tensors[name] = tensor
             continue
-        _expect_axes(name, tensor, 2 if match[3] else 3)
-        part, rows = ("bias", tensor) if match[3] else ("weight", transpose(tensor, (0, 2, 1)))
-        projections = match[2].split("_")
-        for index, projection in enumerate(projections):
-            tensors[f"{match[1]}.{projection}_proj.{part}"] = slice_axis(rows, 1, index, None, len(projections))
+        experts, fused, is_bias = match.groups()
+        _expect_axes(name, tensor, 2 if is_bias else 3)
+        part = "bias" if is_bias else "weight"
+        rows = tensor if is_bias else transpose(tensor, (0, 2, 1))
+        projections = FUSED_EXPERTS[fused]
+        for first, projection in enumerate(projections):
+            tensors[f"{experts}.{projection}.{part}"] = slice_axis(rows, 1, first, None, len(projections))
     return replace(model, tensors=tensors)
+
+
+def unstacked_experts(tensors: Tensors, renamed: Mapping[str, str]) -> dict[str, Tensor]:
+    """A matrix for each expert, from the stacks that MLX and GGUF hold."""
+    result = {}
+    for name, tensor in tensors.items():
+        match = STACK.fullmatch(name)
+        if not match or match[3] != "weight":
+            result[name] = tensor
+            continue
+        _expect_axes(name, tensor, 3)
+        block, projection = match[1], renamed.get(match[2], match[2])
+        for expert in range(tensor.shape[0]):
+            matrix = reshape(slice_axis(tensor, 0, expert, expert + 1), tensor.shape[1:])
+            result[f"{block}.experts.{expert}.{projection}.weight"] = matrix
+    return result
+
+
+def interleaved_experts(tensors: Tensors) -> dict[str, Tensor]:
+    """gpt-oss as transformers holds it: gate and up alternate in one tensor, and weights are [experts, in, out]."""
+    result = {}
+    for name, tensor in tensors.items():
+        if not (match := STACK.fullmatch(name)):
+            result[name] = tensor
+            continue
+        block, projection, part = match.groups()
+        _expect_axes(name, tensor, 3 if part == "weight" else 2)
+        fused = next(fused for fused, projections in FUSED_EXPERTS.items() if projection in projections)
+        names = [f"{block}.experts.{each}.{part}" for each in FUSED_EXPERTS[fused]]
+        if absent := [each for each in names if each not in tensors]:
+            raise ConvlibError(f"The weights have {name} but not {absent[0]}. Download them again.")
+        rows = _alternate_rows([tensors[each] for each in names])
+        if part == "bias":
+            result[f"{block}.experts.{fused}_bias"] = rows
+        else:
+            result[f"{block}.experts.{fused}"] = transpose(rows, (0, 2, 1))
+    return result
+
+
+def _alternate_rows(stacks: list[Tensor]) -> Tensor:
+    spread = [reshape(stack, (*stack.shape[:2], 1, *stack.shape[2:])) for stack in stacks]
+    joined = concatenate(spread, 2)
+    experts, rows, count, *columns = joined.shape
+    return reshape(joined, (experts, rows * count, *columns))
 
 
 def _expect_axes(name: str, tensor: Tensor, count: int) -> None:
@@ -70,43 +123,6 @@ def _expect_axes(name: str, tensor: Tensor, count: int) -> None:
 
 def _unwrapped(model: Model) -> Model:
     return replace(model, tensors={name.removeprefix(WRAPPER): tensor for name, tensor in model.tensors.items()})
-
-
-def _unstacked_experts(model: Model, names: Mapping[str, str] | None = None) -> Model:
-    tensors = {}
-    for name, tensor in model.tensors.items():
-        if not (match := STACKED.fullmatch(name)):
-            tensors[name] = tensor
-            continue
-        _expect_axes(name, tensor, 3)
-        for expert in range(tensor.shape[0]):
-            matrix = reshape(slice_axis(tensor, 0, expert, expert + 1), tensor.shape[1:])
-            tensors[f"{match[1]}.experts.{expert}.{names[match[2]] if names else match[2]}.weight"] = matrix
-    return replace(model, tensors=tensors)
-
-
-def _interleaved_experts(model: Model) -> Model:
-    """gpt-oss: gate and up alternate in one tensor, and weights are [experts, in, out]."""
-    tensors = {}
-    for name, tensor in model.tensors.items():
-        if not (match := re.fullmatch(r"(.*\.experts)\.(gate|up|down)_proj\.(weight|bias)", name)):
-            tensors[name] = tensor
-            continue
-        experts, projection, part = match.groups()
-        _expect_axes(name, tensor, 3 if part == "weight" else 2)
-        if projection != "down":
-            pair = [f"{experts}.{half}_proj.{part}" for half in ("gate", "up")]
-            if absent := [half for half in pair if half not in model.tensors]:
-                raise ConvlibError(f"{model.origin.name} has {name} but not {absent[0]}. Download it again.")
-            projection, tensor = "gate_up", _alternate_rows([model.tensors[half] for half in pair])
-        suffix, tensor = ("_bias", tensor) if part == "bias" else ("", transpose(tensor, (0, 2, 1)))
-        tensors[f"{experts}.{projection}_proj{suffix}"] = tensor
-    return replace(model, tensors=tensors)
-
-
-def _alternate_rows(halves: list[Tensor]) -> Tensor:
-    pairs = concatenate([reshape(half, (*half.shape[:2], 1, *half.shape[2:])) for half in halves], 2)
-    return reshape(pairs, (pairs.shape[0], 2 * pairs.shape[1], *pairs.shape[3:]))
 
 
 def _gemma3(model: Model) -> Model:
@@ -119,11 +135,3 @@ def _gemma3(model: Model) -> Model:
     config = {**text, "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
     note = "MLX saved this Gemma 3 without its vision tower, so the output is the text model alone."
     return replace(_unwrapped(model), config=config, notes=(*model.notes, note))
-
-
-RESTORERS: dict[str, Callable[[Model], Model]] = {
-    **dict.fromkeys(("olmoe", "qwen2_moe", "qwen3_moe"), _unstacked_experts),
-    **dict.fromkeys(("mixtral", "phimoe"), partial(_unstacked_experts, names=MIXTRAL_NAMES)),
-    "gemma3": _gemma3,
-    "gpt_oss": _interleaved_experts,
-}
