@@ -25,6 +25,7 @@ SAME_IN_BOTH = (
 )
 # mlx-lm stacks these models' experts. Each has Hugging Face's names for the projections, where they differ.
 STACKED_BY_MLX = {"olmoe": {}, "qwen2_moe": {}, "qwen3_moe": {}, "mixtral": MIXTRAL_NAMES, "phimoe": MIXTRAL_NAMES}
+RESTORERS = (*STACKED_BY_MLX, "gemma3", "gpt_oss")
 STACK = re.compile(rf"(.*)\.(?:switch_mlp|experts)\.({'|'.join(EXPERT_PROJECTIONS)})\.(weight|bias)")
 FUSED_STACK = re.compile(rf"(.*\.experts)\.({'|'.join(FUSED_EXPERTS)})(_bias)?")
 WRAPPER = "language_model."
@@ -38,7 +39,7 @@ def hugging_face_layout(model: Model) -> Model:
         return model
     kind = str(model.config.get("model_type"))
     oddity = next((f" with {key}" for key in ("model_file", "rope_traditional") if model.config.get(key)), "")
-    if oddity or kind not in (*SAME_IN_BOTH, *STACKED_BY_MLX, "gemma3", "gpt_oss"):
+    if oddity or kind not in (*SAME_IN_BOTH, *RESTORERS):
         raise ConvlibError(
             f"{model.origin.name} is in MLX's layout, and convlib cannot restore Hugging Face's for the model_type "
             f"{kind!r}{oddity}. Convert the original weights, or choose the mlx target."

@@ -11,6 +11,7 @@ from convlib.kernels.native import native
 from convlib.tensor.base import Box, Needs, Tensor, Tile, extent
 from convlib.tensor.dtypes import FLOATS, LONG_NAMES
 from convlib.tensor.encoding import Encoding
+from convlib.tensor.ggml_decoding import KERNEL_TYPES, decode_blocks
 from convlib.tensor.ggml_types import TYPES
 from convlib.tensor.layout import reinterpret
 from convlib.tensor.mlx_encoding import MlxEncoding
@@ -62,6 +63,9 @@ class GgmlEncoding(Encoding):
 
     def decode(self, parts: Sequence[np.ndarray], values: np.ndarray) -> None:
         blocks, weights = parts[0].reshape(-1, self.block_bytes), values.reshape(-1, self.block_size)
+        if self.type in KERNEL_TYPES:
+            decode_blocks(self.type, blocks, weights)
+            return
         count = _DECODED_AT_ONCE // self.block_size
         for start in range(0, len(blocks), count):
             weights[start : start + count] = dequantize(self.type, blocks[start : start + count])

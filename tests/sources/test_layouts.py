@@ -3,7 +3,7 @@ import pytest
 
 from convlib.errors import ConvlibError
 from convlib.model.config import with_classic_rope
-from convlib.sources.layouts import RESTORERS, SAME_IN_BOTH, hugging_face_layout, mlx_layout
+from convlib.sources.layouts import SAME_IN_BOTH, STACKED_BY_MLX, hugging_face_layout, interleaved_experts, mlx_layout
 from convlib.sources.location import Location, open_model
 from convlib.tasks import convert
 from tests.support.gpt_oss import make_gpt_oss
@@ -63,7 +63,7 @@ def differing(ours, theirs):
     return sorted(unequal | (ours.keys() ^ theirs.keys()))
 
 
-@pytest.mark.parametrize("kind", [*SAME_IN_BOTH, *sorted(RESTORERS.keys() - {"gemma3", "gpt_oss"})])
+@pytest.mark.parametrize("kind", [*SAME_IN_BOTH, *STACKED_BY_MLX])
 def test_what_mlx_lm_saves_is_restored_to_what_transformers_saved(tmp_path, kind):
     transformers = need_transformers()
     config = transformers.AutoConfig.for_model(kind, **SIZES, **AS_PUBLISHED.get(kind, {}))
@@ -110,7 +110,7 @@ def test_gpt_oss_goes_to_mlxs_names_and_back(tmp_path):
     model = unpacked(tmp_path)
     renamed = mlx_layout(model)
     assert renamed.tensors["model.layers.0.mlp.experts.up_proj.weight"].shape == (4, 192, 128)
-    assert differing(RESTORERS["gpt_oss"](renamed).tensors, model.tensors) == []
+    assert differing(interleaved_experts(renamed.tensors), model.tensors) == []
 
 
 @pytest.mark.parametrize("target", ["safetensors", "gguf"])

@@ -11,6 +11,8 @@ TYPE_LABEL = re.compile(
     r"(?=[-.]|$)",
     re.IGNORECASE,
 )
+PHI3_NAME = re.compile(r"(phi)-?(3)", re.IGNORECASE)
+"""With this in its `general.name`, llama.cpp strips the white space after a model's special tokens."""
 
 
 def is_gguf(path: str) -> bool:

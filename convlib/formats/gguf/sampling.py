@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from convlib.files import SourceFile
 from convlib.formats.gguf.values import Metadata, Value, scalar, shortest, string
 
+GENERATION = "generation_config.json"
 PREFIX = "general.sampling."
 KEYS = {
     "top_p": "f32",
@@ -24,8 +26,8 @@ TRANSFORMERS_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penal
 JSON_TYPES = {"f32": (int, float), "i32": (int,), "string": (str,)}
 
 
-def sampling_keys(config: Mapping[str, Any]) -> dict[str, Value]:
-    """From generation_config.json."""
+def sampling_keys(files: Mapping[str, SourceFile]) -> dict[str, Value]:
+    config = files[GENERATION].read_json() if GENERATION in files else {}
     keys = {}
     for key, kind in KEYS.items():
         value: Any = config.get(key, config.get(TRANSFORMERS_NAMES.get(key, key)))
@@ -35,7 +37,7 @@ def sampling_keys(config: Mapping[str, Any]) -> dict[str, Value]:
 
 
 def sampling_settings(metadata: Metadata) -> dict[str, Any]:
-    """The inverse of `sampling_keys`."""
+    """What generation_config.json would say."""
     settings = {}
     for key, kind in KEYS.items():
         if (value := metadata.get(PREFIX + key)) and value.kind == kind:

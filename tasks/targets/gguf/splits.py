@@ -25,13 +25,14 @@ def check_file_name(name: str) -> None:
         raise ConvlibError(f"file_name takes {len(name.encode()):,} bytes, and may take {MAX_NAME_BYTES}. Shorten it.")
 
 
-def file_stem(model: str, preset: str, chosen: str | None) -> str:
-    """`chosen` is the key `file_name`, in which the preset can be spelt as for llama.cpp's converter."""
-    if chosen:
-        return chosen.removesuffix(".gguf").replace("{ftype}", preset.lower()).replace("{FTYPE}", preset)
-    name = re.sub(r"[^\w.-]+", "-", model).strip(".-")[:MAX_NAME_CHARACTERS]
-    name = name.encode()[:MAX_NAME_BYTES].decode(errors="ignore") or "model"
-    return f"{name}-{preset}" if preset else name
+def chosen_stem(file_name: str, preset: str) -> str:
+    """The preset can be spelt as for llama.cpp's converter."""
+    return file_name.removesuffix(".gguf").replace("{ftype}", preset.lower()).replace("{FTYPE}", preset)
+
+
+def safe_name(name: str) -> str:
+    plain = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:MAX_NAME_CHARACTERS]
+    return plain.encode()[:MAX_NAME_BYTES].decode(errors="ignore") or "model"
 
 
 def own_files(stem: str) -> list[str]:
@@ -50,7 +51,10 @@ def gguf_files(
     whole = Artifact(f"{stem}.gguf", file_parts(metadata, tensors, _piece))
     if limit is None or whole.size <= limit:
         return [whole]
-    larger = {name: max(weights[name], tensor.data, key=lambda it: it.nbytes) for name, tensor in tensors.items()}
+    larger = {
+        name: max(weights.get(name, tensor.data), tensor.data, key=lambda it: it.nbytes)
+        for name, tensor in tensors.items()
+    }
     splits = [[], *cut_shards(larger, limit - SPLIT_HEADER)]
     totals = {"split.count": scalar("u16", len(splits)), "split.tensors.count": scalar("i32", len(tensors))}
     files = []
