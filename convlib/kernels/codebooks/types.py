@@ -1,0 +1,36 @@
+"""What tells the codebook types apart, and how hard the search works on each."""
+
+from typing import NamedTuple
+
+
+class Codebook(NamedTuple):
+    """A value is `scale * (2 * factor + 1) * level`. A block of 256 values has one scale."""
+
+    width: int
+    """The values in a point, whose levels are one entry of the grid."""
+    group: int
+    """The values that share a factor."""
+    top_factor: int
+    parity: bool
+    """Whether each 8 values must hold an even number of negative ones."""
+    shift: float
+    """What IQ1 adds to its levels or takes from them. The other types have no shift, and store signs instead."""
+    span: int
+    """The values that share the direction of the shift."""
+    survey_trials: int
+    factor_trials: int
+    evenness: float
+    """Without an importance matrix, a value weighs its square and this many mean squares of its block."""
+    boost: float
+    """The most that a block's scale is raised above the one with the least error, as a share of it."""
+
+
+CODEBOOKS = {
+    "IQ3_S": Codebook(4, 32, 15, False, 0.0, 32, 5, 4, 0.6, 0.012),
+    "IQ3_XXS": Codebook(4, 32, 15, True, 0.0, 32, 6, 4, 0.5, 0.015),
+    "IQ2_S": Codebook(8, 16, 15, False, 0.0, 16, 4, 3, 1.5, 0.025),
+    "IQ2_XS": Codebook(8, 16, 15, True, 0.0, 16, 6, 4, 1.5, 0.035),
+    "IQ2_XXS": Codebook(8, 32, 15, True, 0.0, 32, 6, 4, 1.5, 0.04),
+    "IQ1_M": Codebook(8, 16, 7, False, 0.125, 8, 3, 3, 0.5, 0.09),
+    "IQ1_S": Codebook(8, 32, 7, False, 0.125, 32, 2, 2, 0.5, 0.09),
+}
