@@ -24,8 +24,6 @@ PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 """If a model's name holds `phi3`, its other special tokens swallow the white space after them."""
 POOLING_MODES = {"mean": (1, "mean_tokens"), "cls": (2, "cls_token"), "lasttoken": (3, "lasttoken")}
 """Each mode's number in GGUF, and the flag that older versions of sentence-transformers set for it."""
-SAMPLING_REALS = {"top_p": "top_p", "min_p": "min_p", "temperature": "temp", "repetition_penalty": "penalty_repeat"}
-"""generation_config.json's names, and those under `general.sampling.`."""
 GEMMA_PERIOD = 6
 """Every so many layers of Gemma 3, the last has full attention."""
 GEMMA_27B_LAYERS = 62

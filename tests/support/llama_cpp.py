@@ -1,8 +1,10 @@
 """Running llama.cpp's programs, and summarising GGUF files."""
 
 import json
+import re
 import subprocess
 
+import gguf
 import numpy as np
 from xxhash import xxh3_128
 
@@ -10,6 +12,8 @@ from convlib.files import LocalFile
 from convlib.formats.gguf import read_header
 from tests.support.oracles import need_llama
 
+SHORTEST_CONTEXT = 256
+"""llama.cpp rounds a context up to a multiple of this."""
 EXACT = ("-t", "1", "-c", "512", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup", "--no-escape")
 
 
@@ -28,17 +32,31 @@ def tokenize(path, text):
     return json.loads(run("llama-tokenize", "-m", path, "--ids", "--stdin", "--no-escape", "--log-disable", text=text))
 
 
-def last_logits(path, prompt, scratch, *flags):
+def stop_tokens(path):
+    done = subprocess.run([need_llama("llama-tokenize"), "-m", path, "-p", "a"], capture_output=True, check=True)
+    return {int(id) for id in re.findall(rb"EOG token += (\d+)", done.stderr)}
+
+
+def last_logits(path, prompt, scratch):
     """The prompt's ids, and the logits after the last one."""
-    run("llama-debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", scratch, *EXACT, *flags)
+    run("llama-debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", scratch, *EXACT)
     stem = f"{scratch}/llamacpp-{path.stem}"
     return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
 
 
-def embedding(path, text):
+def all_logits(path, prompt, scratch, *flags):
+    """[position, token], for a prompt that fits the shortest context."""
+    results = scratch / "logits.gguf"
+    exact = ("-t", 1, "-c", SHORTEST_CONTEXT, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-fit", "off")
+    run("llama-results", "-m", path, "-p", prompt, "-o", results, *exact, *flags)
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(results).tensors}
+    return np.array(tensors["logits"]).reshape(tensors["tokens"].size, -1)
+
+
+def embedding(path, text, scratch):
     """Pooled as the file says, and normalized."""
-    (vector,) = json.loads(run("llama-embedding", "-m", path, "-p", text, "--embd-output-format", "array", *EXACT))
-    return np.array(vector)
+    run("llama-debug", "-m", path, "-p", text, "--embedding", "--save-logits", "--logits-output-dir", scratch, *EXACT)
+    return np.fromfile(f"{scratch}/llamacpp-{path.stem}-embeddings.bin", np.float32)
 
 
 def generate(path, prompt, count):

@@ -110,3 +110,13 @@ def save_sentencepiece(folder, adds_space=True, markers=("<end_of_turn>",), rstr
     names = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "added_tokens_decoder": described}
     edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", chat_template=TEMPLATE, **names)
     return tokenizer
+
+
+def save_numbered_tokens(folder, count):
+    """Tokens `<4>`, `<5>` and so on, so that a text spells its own ids."""
+    tokenizer = Tokenizer(models.BPE({"<0>": 0, "<1>": 1, "a": 2, "aa": 3}, [("a", "a")]))
+    tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens([f"<{id}>" for id in range(4, count)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", eos_token="<1>")

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import f32, u32
-from convlib.model.config import Config, setting, text_config, with_classic_rope
+from convlib.model.config import Config, setting, with_classic_rope
 from convlib.model.llama_cpp import GEMMA_PERIOD
 from convlib.tasks.targets.gguf import layers
 from convlib.tasks.targets.gguf.checkpoint import Scope, Weights
-from convlib.tasks.targets.gguf.rope import ORIGINAL, original_context, rotated_dims
+from convlib.tasks.targets.gguf.rope import ORIGINAL, original_context, rope_kind, rotated_dims
 from convlib.tasks.targets.gguf.settings import Settings, Sizes, count, positive, read_sizes, unsupported
 from convlib.tensor.base import Tensor
 
@@ -83,12 +83,16 @@ def _phi3(sizes: Sizes) -> Settings:
 
 def _gemma3(sizes: Sizes) -> Settings:
     config, period = sizes.config, _period(sizes, GEMMA_PERIOD)
+    local = setting(setting(config, "rope_parameters", dict, {}), SLIDING, dict, {})
+    if period > 1 and (kind := rope_kind(local)) != "default":
+        raise unsupported(f"config.json has the rope type {kind!r} in Gemma's sliding layers")
     keys = {"rope.freq_base_swa": f32(positive(config, "rope_local_base_freq"))}
     if period > 1:
         keys["attention.sliding_window"] = u32(count(config, "sliding_window"))
     if period not in (1, GEMMA_PERIOD):
         keys["attention.sliding_window_pattern"] = u32(period)
-    if config.get("final_logit_softcapping"):
+    # transformers caps the logits of the text-only class alone.
+    if config.get("final_logit_softcapping") and config["model_type"] == "gemma3_text":
         keys["final_logit_softcapping"] = f32(positive(config, "final_logit_softcapping"))
     return Settings(keys)
 
@@ -128,6 +132,7 @@ LLAMA = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e
 MISTRAL = LLAMA | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 MIXTRAL = MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None}
 QWEN = LLAMA | {"max_position_embeddings": 32768, "sliding_window": 4096}
+QWEN3_FIXED = SILU | {"attention_bias": False}
 GEMMA3 = Architecture(
     "gemma3",
     layers.gemma3,
@@ -148,10 +153,10 @@ GEMMA3 = Architecture(
     },
     fixed={
         "hidden_activation": "gelu_pytorch_tanh",
+        "attention_bias": False,
         "attn_logit_softcapping": None,
         "use_bidirectional_attention": False,
     },
-    ropes=("dynamic", "linear"),
     final_norm=layers.gemma_norm,
 )
 ARCHITECTURES = {
@@ -166,13 +171,13 @@ ARCHITECTURES = {
         has_experts=True,
     ),
     "qwen2": Architecture("qwen2", layers.qwen2, _qwen2, QWEN),
-    "qwen3": Architecture("qwen3", layers.qwen3, _qwen, QWEN | {"head_dim": 128}),
+    "qwen3": Architecture("qwen3", layers.qwen3, _qwen, QWEN | {"head_dim": 128}, fixed=QWEN3_FIXED),
     "qwen3_moe": Architecture(
         "qwen3moe",
         layers.qwen3_moe,
         _qwen3_moe,
         defaults=QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "norm_topk_prob": False},
-        fixed=SILU | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
+        fixed=QWEN3_FIXED | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
         has_experts=True,
     ),
     "gemma3": GEMMA3,
@@ -182,7 +187,7 @@ ARCHITECTURES = {
         layers.phi3,
         _phi3,
         defaults=LLAMA | {"max_position_embeddings": 4096, ORIGINAL: 4096, "rms_norm_eps": 1e-5},
-        ropes=("longrope", "su"),
+        ropes=("longrope",),
     ),
     "gpt_oss": Architecture(
         "gpt-oss",
@@ -198,7 +203,7 @@ ARCHITECTURES = {
             "rope_theta": 150000.0,
             "rope_parameters": {"rope_type": "yarn", "factor": 32.0, ORIGINAL: 4096},
         },
-        fixed={"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
+        fixed={"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "attention_bias": True},
         has_experts=True,
         needs_head=True,
     ),
@@ -215,7 +220,8 @@ def read_architecture(config: Config) -> tuple[Architecture, Sizes]:
             "Use llama.cpp's convert_hf_to_gguf.py for this one."
         )
     architecture = ARCHITECTURES[model_type]
-    config = with_classic_rope({**architecture.defaults, **text_config(config), "model_type": model_type})
+    own = setting(config, "text_config", dict, {}) if model_type == "gemma3" else config
+    config = with_classic_rope({**architecture.defaults, **own, "model_type": model_type})
     for key, assumed in {"is_causal": True, **architecture.fixed}.items():
         if config.get(key) not in (None, assumed):
             raise unsupported(f"This {model_type} model has {key} = {config[key]!r:.60}")

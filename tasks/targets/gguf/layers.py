@@ -72,13 +72,21 @@ def gpt_oss(layer: Scope, sizes: Sizes) -> Weights:
     # The experts are stored input first, with gate and up in alternate outputs.
     fused = transpose(layer.take("mlp.experts.gate_up_proj", experts, hidden, 2 * inner), (0, 2, 1))
     fused_bias = layer.take("mlp.experts.gate_up_proj_bias", experts, 2 * inner)
-    for first, module in enumerate(("mlp.experts.gate_proj", "mlp.experts.up_proj")):
-        weights[f"{module}.weight"] = slice_axis(fused, 1, first, None, 2)
-        weights[f"{module}.bias"] = slice_axis(fused_bias, 1, first, None, 2)
+    halves = (gate_and_up(tensor, alternating=True) for tensor in (fused, fused_bias))
+    for module, weight, bias in zip(("mlp.experts.gate_proj", "mlp.experts.up_proj"), *halves, strict=True):
+        weights[f"{module}.weight"], weights[f"{module}.bias"] = weight, bias
     down = "mlp.experts.down_proj"
     weights[f"{down}.weight"] = transpose(layer.take(down, experts, inner, hidden), (0, 2, 1))
     weights[f"{down}.bias"] = layer.take(f"{down}_bias", experts, hidden)
     return weights
+
+
+def gate_and_up(fused: Tensor, alternating: bool) -> tuple[Tensor, Tensor]:
+    """The two stacks in [experts, outputs, ...], whose outputs alternate or come one half after the other."""
+    if alternating:
+        return slice_axis(fused, 1, 0, None, 2), slice_axis(fused, 1, 1, None, 2)
+    half = fused.shape[1] // 2
+    return slice_axis(fused, 1, 0, half), slice_axis(fused, 1, half)
 
 
 def _linears(layer: Scope, sizes: Sizes, modules: Sequence[str], bias: bool = False) -> Weights:
@@ -120,7 +128,7 @@ def _experts(layer: Scope, sizes: Sizes, inner: int, block: str, projections: tu
     if "gate_up_proj" in experts:
         fused = experts.take("gate_up_proj", sizes.experts, 2 * inner, sizes.hidden)
         down = experts.take("down_proj", sizes.experts, sizes.hidden, inner)
-        stacks = [slice_axis(fused, 1, 0, inner), slice_axis(fused, 1, inner), down]
+        stacks = [*gate_and_up(fused, alternating=False), down]
     else:
         shapes = [(inner, sizes.hidden), (inner, sizes.hidden), (sizes.hidden, inner)]
         stacks = [

@@ -25,7 +25,7 @@ class _Module(Struct):
         return self.type.rpartition(".")[2]
 
 
-def pooling_keys(files: Mapping[str, SourceFile], architecture: str) -> tuple[dict[str, Value], list[str]]:
+def pooling_keys(files: Mapping[str, SourceFile], architecture: str) -> dict[str, Value]:
     modules = read_typed(files[MODULES], list[_Module]) if MODULES in files else []
     keys = {}
     for module in modules:
@@ -38,7 +38,7 @@ def pooling_keys(files: Mapping[str, SourceFile], architecture: str) -> tuple[di
             if path not in files:
                 raise ConvlibError(f"{MODULES} lists a pooling, but {path!r:.80} is missing. Download it too.")
             keys[f"{architecture}.pooling_type"] = u32(_pooling_type(files[path].read_json(), path))
-    return keys, []
+    return keys
 
 
 def _pooling_type(config: Config, path: str) -> int:

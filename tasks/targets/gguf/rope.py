@@ -22,11 +22,18 @@ TAKE_DIVISORS = ("llama", "mistral", "mixtral")
 def rope_settings(sizes: Sizes, kinds: Sequence[str]) -> Settings:
     """`kinds` are the scalings that llama.cpp has for the architecture."""
     rope = _parameters(sizes)
-    kind = setting(rope, "rope_type", str, setting(rope, "type", str, "default"))
+    kind = rope_kind(rope)
+    # Phi-3's first releases have other names for LongRoPE.
+    if kind in ("su", "yarn") and sizes.config["model_type"] == "phi3":
+        kind = "longrope"
     if kind not in ("default", *kinds):
         raise unsupported(f"config.json has the rope type {kind!r} for a {sizes.config['model_type']} model")
     scaled = SCALINGS[kind](rope, sizes)
     return Settings({"rope.freq_base": f32(positive(rope, "rope_theta")), **scaled.keys}, scaled.tensors)
+
+
+def rope_kind(rope: Config) -> str:
+    return setting(rope, "rope_type", str, setting(rope, "type", str, "default"))
 
 
 def rotated_dims(sizes: Sizes) -> int:
@@ -84,6 +91,8 @@ def _yarn(rope: Config, sizes: Sizes) -> Settings:
     }
     # llama.cpp always applies the paper's magnitude, and ignores the key yarn_attn_factor.
     if (correction := magnitude / yarn_magnitude(factor)) != 1:
+        if model_type.startswith("gemma3"):
+            raise unsupported("config.json has a YaRN magnitude of its own for Gemma's full attention alone")
         keys["rope.scaling.attn_factor"] = f32(correction)
     return Settings(keys)
 
@@ -137,5 +146,4 @@ SCALINGS: dict[str, Callable[[Config, Sizes], Settings]] = {
     "yarn": _yarn,
     "llama3": _llama3,
     "longrope": _longrope,
-    "su": _longrope,
 }

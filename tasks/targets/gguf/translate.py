@@ -12,6 +12,7 @@ from convlib.model.tying import is_tied, predicts_tokens
 from convlib.passes.quantize.ggml_presets import Traits
 from convlib.tasks.targets.gguf.architectures import Architecture, read_architecture
 from convlib.tasks.targets.gguf.checkpoint import EMBEDDING, Scope, Weights, backbone, check_all_taken
+from convlib.tasks.targets.gguf.pooling import pooling_keys
 from convlib.tasks.targets.gguf.rope import rope_settings
 from convlib.tasks.targets.gguf.settings import Settings, common_settings, count
 from convlib.tensor.base import Tensor
@@ -23,6 +24,7 @@ HEAD = "lm_head.weight"
 class Translation:
     traits: Traits
     vocabulary_size: int
+    head_dim: int
     weights: Weights
     source_names: dict[str, list[str]]
     """What transformers calls each weight, for rules."""
@@ -52,12 +54,14 @@ def translate(model: Model) -> Translation:
 
     settings = Settings({"vocab_size": u32(rows)} if architecture.name == "llama" else {})
     settings |= common_settings(sizes) | rope_settings(sizes, architecture.ropes) | architecture.settings(sizes)
+    pooling = pooling_keys(model.files, architecture.name)
     return Translation(
         Traits(architecture.name, sizes.layers, sizes.heads, sizes.kv_heads, sizes.experts),
         rows,
+        sizes.head_dim,
         {name: tensor for name, _, tensor in entries} | settings.tensors,
         {name: [source_name] for name, source_name, _ in entries},
-        {f"{architecture.name}.{key}": value for key, value in settings.keys.items()},
+        {f"{architecture.name}.{key}": value for key, value in settings.keys.items()} | pooling,
         [*notes, *settings.notes],
     )
 

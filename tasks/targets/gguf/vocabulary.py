@@ -18,7 +18,7 @@ from convlib.tasks.targets.gguf.added_tokens import SETTINGS, listed_tokens, nam
 from convlib.tasks.targets.gguf.special_tokens import special_keys
 from convlib.tasks.targets.gguf.tokens import Files, Tokens, read_tokens
 
-VERSION = 2
+VERSION = 3
 """Raise it when the same files give other keys, so that cached vocabularies are not used."""
 FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
@@ -33,7 +33,6 @@ ADDED_SCORE, PADDING_SCORE = -1000.0, -10000.0
 
 class Vocabulary(Struct, frozen=True):
     metadata: dict[str, Value]
-    notes: list[str]
     strips_like_phi3: bool
     """Special tokens swallow the white space after them."""
 
@@ -73,7 +72,6 @@ def _parse(files: Files, config_ids: Config, size: int) -> Vocabulary:
     stripping = [token.rstrip for token in added.values() if token.content not in PHI3_UNSTRIPPED]
     return Vocabulary(
         {f"tokenizer.ggml.{key}": value for key, value in (keys | special).items()},
-        [],
         strips_like_phi3=any(stripping) and all(stripping) and {"</s>", *PHI3_UNSTRIPPED} <= ids.keys(),
     )
 

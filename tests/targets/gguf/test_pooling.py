@@ -1,4 +1,4 @@
-"""Embedding models: llama-embedding gives the vector that sentence-transformers would, or the model is refused."""
+"""Embedding models: llama.cpp gives the vector that sentence-transformers would, or the model is refused."""
 
 import json
 
@@ -47,7 +47,7 @@ def test_an_untied_model_without_a_head_gives_transformers_vector(tmp_path, arch
     expected = model(torch.tensor([ids])).last_hidden_state[0, rows].mean(0).detach().numpy()
     (result,) = convert(tmp_path / "source", "gguf", quant="F32", output=tmp_path / "out")
     np.testing.assert_allclose(
-        embedding(only_file(result.output), TEXT), expected / np.linalg.norm(expected), atol=1e-5
+        embedding(only_file(result.output), TEXT, tmp_path), expected / np.linalg.norm(expected), atol=1e-5
     )
 
 

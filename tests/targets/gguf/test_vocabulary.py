@@ -15,7 +15,7 @@ from convlib.formats.gguf import read_header
 from convlib.sources.folder import read_local
 from convlib.tasks import convert
 from convlib.tasks.targets.gguf import vocabulary
-from tests.support.llama_cpp import only_file, run, tokenize, values
+from tests.support.llama_cpp import only_file, stop_tokens, tokenize, values
 from tests.support.models import llama_config, llama_shapes, random_weights, save_checkpoint
 from tests.support.oracles import need_llama_source, need_transformers
 from tests.support.vocabularies import (
@@ -197,12 +197,7 @@ def test_stop_tokens_that_llama_cpp_would_not_know(folder):
 def test_llama_cpp_stops_at_every_stop_token_or_the_model_is_refused(folder):
     save_byte_level(folder)
     edit_json(folder / "generation_config.json", eos_token_id=[300, 301, 302])
-    path = converted(folder)
-
-    def only(id):
-        return run("llama-completion", "-m", path, "-p", "a", "-n", 3, "-no-cnv", "-t", 1, "-l", f"{id}+1000")
-
-    assert ["[end of text]" in only(id) for id in (300, 301, 302, 303)] == [True, True, True, False]
+    assert stop_tokens(converted(folder)) & {300, 301, 302, 303} == {300, 301, 302}
     edit_json(folder / "generation_config.json", eos_token_id=[300, 301, 302, 303])
     with pytest.raises(ConvlibError, match="room for 3 more stop tokens"):
         converted(folder)
