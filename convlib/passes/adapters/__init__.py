@@ -103,7 +103,7 @@ def _changed(names: Names, changes: list[Change]) -> Model:
         elif change.name in twins:
             twin = twins[change.name]
             tensors[twin] = change.apply(tensors[twin]) if parted else tensors[change.name]
-        elif names.tied_in_config_alone and isinstance(change, NewRows) and change.name == embedding:
+        elif model.tied_in_config_alone and isinstance(change, NewRows) and change.name == embedding:
             # PEFT goes by the config, and gives the head the trained rows too.
             tensors[head] = change.apply(tensors[head])
     config = _with_vocabulary(names, tensors)

@@ -1,30 +1,27 @@
 """LoRA on stacks of experts, which a checkpoint holds either stacked or as one weight for each expert."""
 
 from collections.abc import Iterator, Mapping
-from itertools import count, takewhile
 
 from convlib.errors import ConvlibError
+from convlib.model.names import FUSED_EXPERTS, MIXTRAL_NAMES
 from convlib.passes.adapters.changes import LowRank
 from convlib.passes.adapters.names import Names
 from convlib.passes.adapters.peft_config import FILE, PeftConfig
-from convlib.sources.layouts import MIXTRAL_NAMES
 from convlib.tensor.base import Tensor
 from convlib.tensor.layout import reshape, slice_axis, transpose
-
-# In the order in which PEFT wraps them, innermost first.
-FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 Pair = tuple[Tensor, Tensor]
 
 
 def each_expert(names: Names, experts: str, projection: str) -> list[str]:
     """The weights of experts 0, 1, ... under the path `experts`, if they are stored apart."""
-
-    def find(number: int) -> str:
-        spellings = (projection, MIXTRAL_NAMES.get(projection, projection))
-        return next(filter(None, (names.find(f"{experts}.{number}.{name}.weight") for name in spellings)), "")
-
-    return list(takewhile(bool, map(find, count())))
+    spellings = (projection, MIXTRAL_NAMES.get(projection, projection))
+    weights: list[str] = []
+    while True:
+        found = [names.find(f"{experts}.{len(weights)}.{spelling}.weight") for spelling in spellings]
+        if not (name := found[0] or found[1]):
+            return weights
+        weights.append(name)
 
 
 def item(stack: Tensor, index: int) -> Tensor:
@@ -36,11 +33,16 @@ def fused_expert_changes(names: Names, config: PeftConfig, pairs: Mapping[str, P
     nested: dict[str, list[str]] = {}
     for path in sorted(pairs, key=len, reverse=True):
         nested.setdefault(path.replace(".base_layer", ""), []).append(path)
-    targeted = {module: [name for name in FUSED if config.targets_parameter(f"{module}.{name}")] for module in nested}
-    if unmatched := [path for module, paths in nested.items() if len(targeted[module]) != len(paths) for path in paths]:
+    targeted = {}
+    unmatched = []
+    for module, paths in nested.items():
+        targeted[module] = [name for name in FUSED_EXPERTS if config.targets_parameter(f"{module}.{name}")]
+        if len(targeted[module]) != len(paths):
+            unmatched += paths
+    if unmatched:
         raise names.unmatched(unmatched)
     for module, paths in nested.items():
-        by_parameter = dict(zip(targeted[module], (pairs[path] for path in paths), strict=True))
+        by_parameter = {parameter: pairs[path] for parameter, path in zip(targeted[module], paths, strict=True)}
         yield from _module_changes(names, config, module, by_parameter)
 
 
@@ -80,7 +82,7 @@ def _stored(names: Names, module: str, parameter: str) -> tuple[str | list[list[
     """The stacked tensor's name, or the experts' names for each projection in it; and the stack's shape."""
     if (name := names.find(f"{module}.{parameter}")) and len(names.shape(name)) == 3:
         return name, names.shape(name)
-    projections = [each_expert(names, module, projection) for projection in FUSED[parameter]]
+    projections = [each_expert(names, module, projection) for projection in FUSED_EXPERTS[parameter]]
     first = projections[0]
     if not first or len(first) != len(projections[-1]) or len(names.shape(first[0])) != 2:
         raise names.unmatched([f"{module}.{parameter}"])

@@ -22,7 +22,6 @@ class Names:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.embedding, self.head = embedding_and_head(model.tensors)
-        self.tied_in_config_alone = model.tied_in_config_alone
         self.tied = is_tied(model)
         if self.tied and not self.head:
             self.head = head_beside(str(self.embedding))
@@ -36,7 +35,8 @@ class Names:
         return found[0] if found else None
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self.model.tensors[name if name in self.model.tensors else str(self.embedding)].shape
+        is_tied_head = name not in self.model.tensors
+        return self.model.tensors[str(self.embedding) if is_tied_head else name].shape
 
     def unmatched(self, keys: Iterable[str]) -> ConvlibError:
         return ConvlibError(
@@ -47,11 +47,14 @@ class Names:
     @cached_property
     def _by_core(self) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}
-        for name in dict.fromkeys([*self.model.tensors, *filter(None, [self.head])]):
+        for name in self.model.tensors:
             index.setdefault(self._core(name), []).append(name)
+        if self.head and self.head not in self.model.tensors:
+            index.setdefault(self._core(self.head), []).append(self.head)
         return index
 
     def _core(self, name: str) -> str:
+        """The name as transformers has it after loading, without the prefixes of any wrapping classes."""
         name = f".{name}"
         for old, new in RENAMED.items():
             name = name.replace(old, new)
