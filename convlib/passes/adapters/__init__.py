@@ -1,5 +1,6 @@
 """Merging LoRA adapters into a Model, lazily. Every tensor of an adapter is used, or the adapter is refused."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,14 +13,16 @@ from convlib.passes.adapters.changes import Change, NewRows, Replacement
 from convlib.passes.adapters.mlx_lm import mlx_lm_changes
 from convlib.passes.adapters.names import Names
 from convlib.passes.adapters.peft import peft_changes
-from convlib.passes.adapters.peft_config import FILE, PeftConfig
-from convlib.passes.adapters.tokenizer import check_new_tokens_have_rows, with_adapters_tokenizer
+from convlib.passes.adapters.peft_config import FILE
+from convlib.passes.adapters.settings import with_adapters_settings
+from convlib.passes.adapters.tokenizer import check_tokens_have_rows, with_adapters_tokenizer
 from convlib.sources.location import HUB_ID
 from convlib.tensor.base import Tensor
 from convlib.tensor.dtypes import FLOATS
 
 # mlx-lm rescales these models' matrices on loading, so an adapter fits only the layout it was trained on.
 RESCALED_BY_MLX = ("falcon_h1",)
+COPY_WORD = re.compile(r"meta|hf|unsloth|bnb|mlx|gguf|awq|gptq|dwq|dynamic|\d+bits?|(mx|nv)?(b?fp?|int|q)\d+|w\d+a\d+")
 
 
 def merge_adapters(model: Model, adapters: Sequence[Model]) -> Model:
@@ -27,21 +30,27 @@ def merge_adapters(model: Model, adapters: Sequence[Model]) -> Model:
     base = model
     for adapter in adapters:
         with blamed_on(adapter):
-            names = Names(model)
+            names = Names(with_adapters_settings(model, adapter))
             model = with_adapters_tokenizer(_changed(names, read_changes(names, adapter)), adapter)
         notes = (*model.notes, *adapter.notes, *_other_base(model, adapter))
         model = replace(model, packed=None, adapters=(*model.adapters, adapter), notes=notes)
-    check_new_tokens_have_rows(base, model)
+    check_tokens_have_rows(base, model)
     return model
 
 
 def _other_base(model: Model, adapter: Model) -> list[str]:
-    """Shapes cannot tell a base model from its instruction-tuned sibling, but Hub ids can."""
+    """PEFT merges into a sibling too, and people mean to. But shapes cannot tell when they did not, and Hub ids can."""
     config = adapter.files[FILE].read_json()
     base = str(config.get("base_model_name_or_path") or config.get("model"))
-    if not model.origin.on_hub or not HUB_ID.fullmatch(base) or base.lower() == model.origin.name.lower():
+    if not model.origin.on_hub or not HUB_ID.fullmatch(base) or _plain_name(base) == _plain_name(model.origin.name):
         return []
     return [f"The adapter {adapter.origin.name} was trained on {base}, and is merged into {model.origin.name}."]
+
+
+def _plain_name(hub_id: str) -> list[str]:
+    """The words that a model's mirrors and quantized copies have in common with it."""
+    name = re.split("[@:]", hub_id.lower())[0].partition("/")[2]
+    return [word for word in re.split("[-_]", name) if not COPY_WORD.fullmatch(word)]
 
 
 @contextmanager
@@ -63,7 +72,7 @@ def read_changes(names: Names, adapter: Model) -> list[Change]:
     config = adapter.files[FILE].read_json()
     from_peft = "peft_type" in config
     if from_peft:
-        changes = peft_changes(names, PeftConfig.read(config), adapter.tensors)
+        changes = peft_changes(names, config, adapter.tensors)
     elif config.keys() & {"lora_parameters", "fine_tune_type"}:
         changes = list(mlx_lm_changes(names, config, adapter.tensors))
     else:

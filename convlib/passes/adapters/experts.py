@@ -62,14 +62,23 @@ def _module_changes(names: Names, config: PeftConfig, module: str, pairs: Mappin
                 "Use the model that the adapter was trained on."
             )
         flipped, scale = all(telling), config.scale(key)
+        # Unsloth saves a grouped B as [out, experts, rank], so that PEFT refuses it.
+        grouped = b.shape[1:] == (experts, rank) or config.groups_by_expert(parameter)
+        b = reshape(b, (b.shape[0], -1))
         if isinstance(weights, str):
-            left, right = transpose(reshape(b, (-1, rank, experts)), (2, 0, 1)), reshape(a, (experts, rank, -1))
+            if grouped:
+                left = transpose(reshape(b, (-1, experts, rank)), (1, 0, 2))
+            else:
+                left = transpose(reshape(b, (-1, rank, experts)), (2, 0, 1))
+            right = reshape(a, (experts, rank, -1))
             if flipped:
                 left, right = transpose(right, (0, 2, 1)), transpose(left, (0, 2, 1))
             yield LowRank(name=weights, key=key, left=left, right=right, scale=scale)
             continue
         for expert in range(experts):
-            left, right = slice_axis(b, 1, expert, None, experts), slice_axis(a, 0, expert * rank, (expert + 1) * rank)
+            start, stop = expert * rank, (expert + 1) * rank
+            left = slice_axis(b, 1, start, stop) if grouped else slice_axis(b, 1, expert, None, experts)
+            right = slice_axis(a, 0, start, stop)
             if flipped:
                 left, right = transpose(right, (1, 0)), transpose(left, (1, 0))
             rows = -(-left.shape[0] // len(weights))

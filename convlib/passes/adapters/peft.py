@@ -1,17 +1,19 @@
 """Reading a PEFT adapter's tensors as Changes. Each tensor goes into one, or is an error."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from convlib.errors import ConvlibError
+from convlib.model.config import Config
+from convlib.model.names import FUSED_EXPERTS
 from convlib.passes.adapters.changes import Change, LowRank, NewRows, Replacement
 from convlib.passes.adapters.experts import fused_expert_changes
 from convlib.passes.adapters.names import Names
 from convlib.passes.adapters.peft_config import FILE, PeftConfig
-from convlib.tensor.base import Tensor
+from convlib.tensor.base import Shape, Tensor
 from convlib.tensor.layout import reshape, transpose
 from convlib.tensor.stored import constant
 
@@ -32,12 +34,13 @@ class Module:
     path: str
     a: Tensor
     b: Tensor
+    saved_shape_of_b: Shape
     embedding: bool
     magnitude: Tensor | None
     bias: Tensor | None
 
 
-def peft_changes(names: Names, config: PeftConfig, tensors: Mapping[str, Tensor]) -> list[Change]:
+def peft_changes(names: Names, settings: Config, tensors: Mapping[str, Tensor]) -> list[Change]:
     """In the order in which they apply."""
     roles: dict[str, dict[str, Tensor]] = {}
     others = {}
@@ -49,11 +52,18 @@ def peft_changes(names: Names, config: PeftConfig, tensors: Mapping[str, Tensor]
                 raise ConvlibError(f"{key} is there under two spellings. Save the adapter again.")
         else:
             others[key] = tensor
+    config = PeftConfig.read(settings, _pattern_subjects(roles))
     if not roles:
         raise ConvlibError("It holds no lora_A or lora_B tensor. Name the folder that holds adapter_model.safetensors.")
     modules = [_module(path, held, config) for path, held in roles.items()]
     changes = [*_whole_tensors(names, config, others), *_low_ranks(names, config, modules)]
     return _kept_tied(names, changes) if names.tied and config.flag("ensure_weight_tying") else changes
+
+
+def _pattern_subjects(modules: Iterable[str]) -> list[str]:
+    """A pattern is matched with a module's path or, under `target_parameters`, with that of its parameter."""
+    endings = ("", ".weight", *(f".{parameter}" for parameter in FUSED_EXPERTS))
+    return [module.replace(".base_layer", "") + ending for module in modules for ending in endings]
 
 
 def _module(path: str, held: Mapping[str, Tensor], config: PeftConfig) -> Module:
@@ -70,8 +80,9 @@ def _module(path: str, held: Mapping[str, Tensor], config: PeftConfig) -> Module
             f"A and B of {path} have the shapes {list(a.shape)} and {list(b.shape)}, which cannot be multiplied. "
             "Save the adapter again, with its shards gathered if it was trained on several devices."
         )
+    saved_shape = b.shape
     a, b = (reshape(factor, (factor.shape[0], -1)) for factor in (a, b))
-    return Module(path, a, b, embedding, held.get("lora_magnitude_vector"), held.get("lora_B.bias"))
+    return Module(path, a, b, saved_shape, embedding, held.get("lora_magnitude_vector"), held.get("lora_B.bias"))
 
 
 def _whole_tensors(names: Names, config: PeftConfig, tensors: Mapping[str, Tensor]) -> list[Change]:
@@ -100,7 +111,8 @@ def _whole_tensors(names: Names, config: PeftConfig, tensors: Mapping[str, Tenso
 def _low_ranks(names: Names, config: PeftConfig, modules: list[Module]) -> Iterator[Change]:
     found = {module.path: names.find(f"{module.path}.weight") for module in modules}
     placed = [(module, name) for module in modules if (name := found[module.path])]
-    fused = {module.path: (module.a, module.b) for module in modules if not found[module.path]}
+    stacks = [module for module in modules if not found[module.path]]
+    fused = {module.path: (module.a, reshape(module.b, module.saved_shape_of_b)) for module in stacks}
     yield from fused_expert_changes(names, config, fused)
     in_by_out = _stored_in_by_out(names, config, placed)
     for module, name in placed:

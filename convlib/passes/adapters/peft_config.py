@@ -1,28 +1,28 @@
-"""PEFT's adapter_config.json. An option that is set and not known here is refused, since it may change the result."""
+"""PEFT's adapter_config.json. As in PEFT, a key that is not known here is ignored."""
 
 import math
-import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
 from convlib.errors import ConvlibError
 from convlib.model.config import Config, setting
+from convlib.passes.adapters.patterns import Patterns
 
 FILE = "adapter_config.json"
-APPLIED = {
-    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora", "fan_in_fan_out"),
-    *("init_lora_weights", "modules_to_save", "target_parameters", "trainable_token_indices", "ensure_weight_tying"),
-}
-# These steer training alone, or choose which tensors the adapter holds.
-WITHOUT_EFFECT = {
-    *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "inference_mode", "peft_version"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "lora_bias"),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "runtime_config", "eva_config", "loftq_config"),
+# With any of these, the adapter is not a sum of the model's weights and B @ A.
+UNMERGEABLE = {
+    "alora_invocation_tokens": "applies the adapter only after those tokens",
+    "arrow_config": "chooses among several adapters for each token",
+    "kasa_config": "cuts the base weights down by an SVD",
+    "layer_replication": "builds a model with other layers",
+    "use_bdlora": "stores factors as diagonal blocks",
+    "use_qalora": "pools the inputs of A",
 }
 # The other ways to start subtract something from the base weights first.
-KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
-
-Patterns = tuple[tuple[re.Pattern[str], float], ...]
+KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+UNSLOTH_RECORD = "unsloth_fused_expert_lora"
+GROUPED, INTERLEAVED = "grouped_by_expert", "rank_major"
 
 
 @dataclass(frozen=True)
@@ -32,31 +32,51 @@ class PeftConfig:
     alphas: Patterns
 
     @classmethod
-    def read(cls, values: Config) -> Self:
+    def read(cls, values: Config, modules: Collection[str]) -> Self:
+        """`modules` are the paths that ranks and scales will be asked for."""
         if str(values["peft_type"]).upper() != "LORA":
             raise ConvlibError(f"peft_type {values['peft_type']!r} is not supported, only LORA. Merge it with PEFT.")
-        if (start := values.get("init_lora_weights")) not in KEEP_THE_BASE:
+        if str(start := values.get("init_lora_weights")).lower() not in KEEP_THE_BASE:
             raise ConvlibError(
                 f"init_lora_weights {start!r} changes the base weights, so adding this adapter to them would be wrong. "
                 "Merge it with PEFT, or save it with path_initial_model_for_weight_conversion."
             )
-        for key, value in values.items():
-            if value not in (None, False, [], {}) and key not in APPLIED and key not in WITHOUT_EFFECT:
-                raise ConvlibError(f"The option {key} in {FILE} is not supported. Merge this adapter with PEFT.")
-        return cls(values, _patterns(values, "rank_pattern"), _patterns(values, "alpha_pattern"))
+        for key, effect in UNMERGEABLE.items():
+            if values.get(key):
+                raise ConvlibError(f"{key} in {FILE} {effect}, so convlib cannot merge it. Use it through PEFT.")
+        ranks, alphas = (Patterns.read(values, key, FILE, modules) for key in ("rank_pattern", "alpha_pattern"))
+        return cls(values, ranks, alphas)
 
     def flag(self, key: str) -> bool:
         return setting(self.values, key, bool, False, FILE)
 
     def rank(self, module: str) -> int:
-        return int(_first(self.ranks, module, setting(self.values, "r", int, file=FILE)))
+        return int(self.ranks.value(module, setting(self.values, "r", int, file=FILE)))
 
     def scale(self, module: str) -> float:
-        alpha = _first(self.alphas, module, setting(self.values, "lora_alpha", float, file=FILE))
+        alpha = self.alphas.value(module, setting(self.values, "lora_alpha", float, file=FILE))
         return alpha / (math.sqrt(self.rank(module)) if self.flag("use_rslora") else self.rank(module))
 
     def targets_parameter(self, path: str) -> bool:
         return any(f".{path}".endswith(f".{end}") for end in setting(self.values, "target_parameters", list, [], FILE))
+
+    def groups_by_expert(self, parameter: str) -> bool:
+        """Whether the columns of B run expert by expert, as Unsloth once trained them. PEFT interleaves the experts."""
+        mapping = setting(self.values, "auto_mapping", dict, {}, FILE)
+        record = setting(self.values, UNSLOTH_RECORD, dict, {}, FILE)
+        own = setting(setting(record, "parameters", dict, {}, FILE), parameter, dict, {}, FILE)
+        if record.get("lora_A_layout", GROUPED) != GROUPED:
+            raise ConvlibError(f"lora_A_layout in {FILE} is not {GROUPED}. Merge this adapter with Unsloth.")
+        layout = own.get("lora_B_layout") or record.get("lora_B_layout") or self.values.get("lora_B_layout")
+        if layout is None:
+            # Unsloth began to record the layout when it changed to PEFT's.
+            return bool(mapping.get("unsloth_fixed"))
+        if layout not in (GROUPED, INTERLEAVED):
+            raise ConvlibError(
+                f"lora_B_layout in {FILE} is {layout!r:.40}, not {GROUPED} or {INTERLEAVED}. "
+                "Merge this adapter with Unsloth."
+            )
+        return layout == GROUPED
 
     def saves_a_copy(self, module: str) -> bool:
         return module.endswith(tuple(map(str, setting(self.values, "modules_to_save", list, [], FILE))))
@@ -70,15 +90,3 @@ class PeftConfig:
         if not whole or not len(indices) == len(set(indices)) == count > 0:
             raise ConvlibError(f"trainable_token_indices in {FILE} must list the {count} rows saved for {module}.")
         return tuple(indices)
-
-
-def _patterns(values: Config, key: str) -> Patterns:
-    table = setting(values, key, dict, {}, FILE)
-    try:
-        return tuple((re.compile(rf"(?:.*\.)?(?:{text})"), setting(table, text, float, file=FILE)) for text in table)
-    except re.error as error:
-        raise ConvlibError(f"{key} in {FILE} has a key that is not a regular expression: {error}.") from None
-
-
-def _first(patterns: Patterns, module: str, default: float) -> float:
-    return next((value for pattern, value in patterns if pattern.fullmatch(module)), default)

@@ -1,6 +1,5 @@
 """An adapter's own tokenizer, end-of-sequence token and chat template, which win over the model's."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from convlib.artifact import json_bytes
-from convlib.cache import remembered
 from convlib.errors import ConvlibError, some
 from convlib.files import SourceFile
 from convlib.model import Model
 from convlib.model.config import chat_templates, setting, text_config, with_text_setting
 from convlib.model.names import embedding_and_head
+from convlib.model.tokenizer_json import TokenizerJson
+from convlib.passes.tokenizer import TOKENIZER, check_tokenizer, look_up
 
 Files = Mapping[str, SourceFile]
 
@@ -23,7 +23,7 @@ TEMPLATES = ("chat_template.", "additional_chat_templates/")
 VOCABULARIES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "spiece.model")
 TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-TAKEN = (SETTINGS, GENERATION, "tokenizer.json", *TEMPLATES, *VOCABULARIES, *TOKEN_LISTS, *PROCESSORS)
+TAKEN = (SETTINGS, GENERATION, TOKENIZER, *TEMPLATES, *VOCABULARIES, *TOKEN_LISTS, *PROCESSORS)
 
 
 @dataclass(eq=False)
@@ -44,27 +44,43 @@ def with_adapters_tokenizer(model: Model, adapter: Model) -> Model:
     own = {path: file for path, file in adapter.files.items() if path.startswith(TAKEN)}
     if not own:
         return model
+    check_tokenizer(
+        own, "Check that the adapter was not trained on such text, and take the tokenizer out of its folder."
+    )
     # A loader would prefer these files of the model to the adapter's.
-    outranking: tuple[str, ...] = TOKEN_LISTS if SETTINGS in own else ()
-    outranking += ("tokenizer.json",) if own.keys() & VOCABULARIES else ()
-    outranking += TEMPLATES if chat_templates(own) else ()
-    files = {path: file for path, file in model.files.items() if not path.startswith(outranking)} | own
+    outranking: list[str] = []
+    if SETTINGS in own:
+        outranking += TOKEN_LISTS
+    if own.keys() & VOCABULARIES:
+        outranking.append(TOKENIZER)
+    if chat_templates(own):
+        outranking += TEMPLATES
+    files = {path: file for path, file in model.files.items() if not path.startswith(tuple(outranking))} | own
     if not chat_templates(files):
         for name, text in chat_templates(model.files).items():
-            path = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
-            files |= {path: EditedFile(path, text.encode())} if name.isidentifier() else {}
+            if name.isidentifier():
+                path = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+                files[path] = EditedFile(path, text.encode())
     note = f"Taken from the adapter {adapter.origin.name}: {', '.join(own)}."
     result = replace(model, files=dict(sorted(files.items())), notes=(*model.notes, note))
     token = special_token(own, "eos_token")
     return _ending_at(result, token) if token and token != special_token(model.files, "eos_token") else result
 
 
-def check_new_tokens_have_rows(base: Model, merged: Model) -> None:
-    """MLX reads past the end of an embedding without a word. A padding token is never looked up."""
+def check_tokens_have_rows(base: Model, merged: Model) -> None:
+    """That an adapter's tokenizer gives the ids which the merged embedding is for."""
     embedding, _ = embedding_and_head(merged.tensors)
-    file, original = (model.files.get("tokenizer.json") for model in (merged, base))
+    file, original = (model.files.get(TOKENIZER) for model in (merged, base))
     if not embedding or not file or not original or file is original:
         return
+    # A LoRA cannot learn another vocabulary, but an embedding that is saved whole can.
+    reads_the_base = any(leaf.file in base.weight_files for leaf in merged.tensors[embedding].leaves)
+    if reads_the_base and look_up("mostly-moved", _mostly_moved, file, original):
+        raise ConvlibError(
+            f"The adapter's {TOKENIZER} lacks most of the model's tokens, or gives them other ids. "
+            "Use the model that the adapter was trained on, or take the tokenizer out of its folder."
+        )
+    # MLX reads past the end of an embedding without a word. A padding token is never looked up.
     rows = (merged.tensors[embedding].shape or (0,))[0]
     if beyond := _tokens_from(file, rows):
         excused = {special_token(merged.files, "pad_token"), *_tokens_from(original, rows)}
@@ -75,11 +91,17 @@ def check_new_tokens_have_rows(base: Model, merged: Model) -> None:
             )
 
 
-def _tokens_from(file: SourceFile, first: int) -> list[str]:
-    def look_up() -> bytes:
-        return json.dumps([token for token, id in _ids(file).items() if type(id) is int and id >= first]).encode()
+def _mostly_moved(tokenizer: TokenizerJson, original: TokenizerJson) -> bool:
+    """Renaming a few spare tokens is usual."""
+    moved = sum(tokenizer.ids.get(token) != number for token, number in original.vocab.items())
+    return 2 * moved > len(original.vocab)
 
-    return json.loads(remembered("tokens-from", (file.identity, first), look_up) if file.identity else look_up())
+
+def _tokens_from(file: SourceFile, first: int) -> list[str]:
+    def answer(tokenizer: TokenizerJson) -> list[str]:
+        return [token for token, number in tokenizer.ids.items() if number >= first]
+
+    return look_up(("from", first), answer, file)
 
 
 def special_token(files: Files, key: str) -> str | None:
@@ -112,24 +134,8 @@ def token_id(files: Files, token: str) -> int:
     for number, entry in setting(settings, "added_tokens_decoder", dict, {}, SETTINGS).items():
         if isinstance(entry, dict) and entry.get("content") == token and number.isdecimal():
             return int(number)
-    found = None
-    if file := files.get("tokenizer.json"):
-
-        def look_up() -> bytes:
-            return json.dumps(_ids(file).get(token)).encode()
-
-        found = json.loads(remembered("token-id", (file.identity, token), look_up) if file.identity else look_up())
-    if type(found) is not int:
+    file = files.get(TOKENIZER)
+    found = look_up(("id", token), lambda tokenizer: tokenizer.ids.get(token), file) if file else None
+    if found is None:
         raise ConvlibError(f"The special token {token!r} is not in tokenizer.json. Save the whole tokenizer again.")
-    return found
-
-
-def _ids(file: SourceFile) -> dict[str, Any]:
-    content = file.read_json()
-    try:
-        vocabulary = content["model"]["vocab"]
-        if isinstance(vocabulary, list):
-            vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
-        return vocabulary | {entry["content"]: entry["id"] for entry in content.get("added_tokens") or ()}
-    except (KeyError, TypeError, ValueError):
-        raise ConvlibError(f"{file.name} has no readable vocabulary. Save the tokenizer again.") from None
+    return int(found)

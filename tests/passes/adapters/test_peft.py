@@ -5,9 +5,10 @@ import warnings
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from convlib.tasks import convert
-from tests.support.adapters import load_pretrained, logits, pretend_to_train
+from tests.support.adapters import load_pretrained, logits, pretend_to_train, save_adapter
 from tests.support.models import make_llama
 from tests.support.oracles import need_hub_model, need_module, need_transformers
 
@@ -175,6 +176,46 @@ def test_experts(tmp_path, kind, settings, parameters):
     model = generated(tmp_path, kind, **SMALL | settings, num_experts_per_tok=2)
     options = {"target_modules": ["q_proj"], "target_parameters": parameters, "rank_pattern": {"down_proj": 2}}
     check(tmp_path, pretend_to_train(model, tmp_path / "adapter", **options))
+
+
+GROUPED = "grouped_by_expert"
+OLD_UNSLOTH = {"auto_mapping": {"unsloth_fixed": True}}
+RECORD = {"lora_A_layout": GROUPED, "parameters": {"down_proj": {"lora_B_layout": GROUPED, "num_experts": 3}}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "marks", "regrouped", "axes"),
+    [
+        ("qwen3_moe", OLD_UNSLOTH, "experts", (-1,)),
+        ("gpt_oss", OLD_UNSLOTH, "experts", (-1,)),
+        ("qwen3_moe", {"lora_B_layout": GROUPED}, "experts", (-1,)),
+        ("qwen3_moe", {}, "experts", (3, 4)),
+        ("qwen3_moe", OLD_UNSLOTH | {"lora_B_layout": "rank_major"}, "nothing", ()),
+        ("gpt_oss", {"unsloth_fused_expert_lora": RECORD, "lora_B_layout": "rank_major"}, "experts.lora_B", (-1,)),
+    ],
+)
+def test_unsloths_experts(tmp_path, kind, marks, regrouped, axes):
+    """Unsloth read column e * rank + r of B as expert e's, where PEFT reads column r * experts + e."""
+    settings = {"num_local_experts": 3} if kind == "gpt_oss" else {"num_experts": 3, "moe_intermediate_size": 24}
+    model = generated(tmp_path, kind, **SMALL | settings, num_experts_per_tok=2)
+    adapted = pretend_to_train(model, tmp_path / "adapter", target_modules=["q_proj"], target_parameters=BOTH)
+    tensors = load_file(tmp_path / "adapter/adapter_model.safetensors")
+    for key, b in tensors.items():
+        if "lora_B" in key and regrouped in key:
+            tensors[key] = b[:, [r * 3 + e for e in range(3) for r in range(4)]].reshape(len(b), *axes).copy()
+    config = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    check(tmp_path, adapted, save_adapter(tmp_path / "unsloth", tensors, **config | marks))
+
+
+def test_a_config_beside_the_adapter_gives_its_rope(tmp_path):
+    llama(tmp_path)
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}
+    config = need_transformers().AutoConfig.from_pretrained(tmp_path / "base")
+    config.update({"rope_parameters": rope, "rms_norm_eps": 0.01, "use_cache": False})
+    model = need_transformers().AutoModelForCausalLM.from_pretrained(tmp_path / "base", config=config)
+    adapted = pretend_to_train(model, tmp_path / "adapter", target_modules=LINEAR)
+    config.save_pretrained(tmp_path / "adapter")
+    assert check(tmp_path, adapted).get("use_cache", True)
 
 
 def test_adapters_merge_in_order(tmp_path):

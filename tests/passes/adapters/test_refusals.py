@@ -41,7 +41,11 @@ def refusal(base, adapter):
         ({"alora_invocation_tokens": [1, 2]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"use_qalora": True}, "use_qalora"),
-        ({"use_something_new": True}, "use_something_new"),
+        ({"use_bdlora": {"nblocks": 2}}, "use_bdlora"),
+        ({"arrow_config": {"top_k": 3}}, "arrow_config"),
+        ({"kasa_config": {"beta": 0.1}}, "kasa_config"),
+        ({"rank_pattern": {"(q|k|v|o)_proj": 4, "(.*)*(.*)*X": 4}}, "'(.*)*(.*)*X' in rank_pattern"),
+        ({"alpha_pattern": {"a{99999999999}": 4}}, "not a regular expression"),
         ({"use_dora": True}, "has no lora_magnitude_vector"),
         ({"use_rslora": "false"}, "use_rslora"),
         ({"r": 8}, "has rank 4, but adapter_config.json says 8"),
@@ -96,6 +100,13 @@ def test_square_experts_whose_orientation_nothing_tells(tmp_path):
     assert "fit either way" in refusal(base, adapter)
 
 
+@pytest.mark.parametrize("marks", [{"lora_B_layout": "mixed"}, {"unsloth_fused_expert_lora": {"lora_A_layout": "new"}}])
+def test_experts_in_an_unknown_layout(tmp_path, marks):
+    base = save_checkpoint(tmp_path / "base", {"experts.down_proj": ones(2, 6, 8)})
+    options = {"r": 2, "target_parameters": ["down_proj"], **marks}
+    assert "_layout" in refusal(base, save_adapter(tmp_path / "tuned", pair(f"{PREFIX}experts", 6, 8), **options))
+
+
 def test_a_diverged_adapter_fails_the_build_by_name(base, tmp_path):
     adapter = save_adapter(tmp_path / "tuned", PAIRS | {f"{Q}.lora_B.weight": ones(256, 4) * np.nan})
     with pytest.raises(ConvlibError, match=r"layers\.0\.self_attn\.q_proj\.weight.* holds NaN"):
@@ -107,14 +118,28 @@ def test_harmless_spellings_change_nothing(base, tmp_path):
         key.replace("model.layers", "language_model.model.layers").replace(".weight", ".default.weight"): value
         for key, value in PAIRS.items()
     }
-    odd = save_adapter(tmp_path / "odd", renamed, use_something_new=False, lora_dropout=0.1, lora_alpha=12.0)
+    records = {"unsloth_training_method": "qlora", "lora_B_layout": "rank_major", "remark": "the second try"}
+    # What is left of these after conversion to a plain LoRA.
+    records |= {"corda_config": {"corda_method": "ipm"}, "lora_ga_config": {"scale": "stable"}}
+    records |= {"auto_mapping": {"unsloth_fixed": True}, "init_lora_weights": "Gaussian", "lora_dropout": 0.1}
+    odd = save_adapter(tmp_path / "odd", renamed, lora_alpha=1.0, alpha_pattern={r"(\w+\.)+\w+_proj": 12.0}, **records)
     config = odd / "adapter_config.json"
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b", ", b",\r\n"))
     ours, clean = merged(base, odd), merged(base, save_adapter(tmp_path / "clean", PAIRS))
     assert all(ours.tensors[name].numpy().tobytes() == t.numpy().tobytes() for name, t in clean.tensors.items())
 
 
-@pytest.mark.parametrize(("trained_on", "noted"), [("org/llama", True), ("org/Llama-Instruct", False), ("/a/b", False)])
+@pytest.mark.parametrize(
+    ("trained_on", "noted"),
+    [
+        ("org/llama", True),
+        ("unsloth/llama-bnb-4bit", True),
+        ("org/Llama-Instruct", False),
+        ("unsloth/Meta-Llama-Instruct-unsloth-bnb-4bit", False),
+        ("mlx-community/llama-instruct-bf16", False),
+        ("/a/b", False),
+    ],
+)
 def test_another_base_model_is_pointed_out(tmp_path, trained_on, noted):
     make_llama(base := tmp_path / "models--org--llama-instruct/snapshots" / ("0" * 40))
     notes = merged(base, save_adapter(tmp_path / "tuned", PAIRS, base_model_name_or_path=trained_on)).notes

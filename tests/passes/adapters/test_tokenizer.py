@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
+from convlib.errors import ConvlibError
 from convlib.tasks import convert
 from tests.support.adapters import lora_pairs, save_adapter
 from tests.support.models import llama_config, llama_shapes, make_llama
@@ -58,3 +60,31 @@ def test_the_models_template_stays_if_the_adapter_has_none(base, adapter):
     tokenizer(base).save_pretrained(adapter)
     update(base / "tokenizer_config.json", chat_template="old")
     assert tokenizer(build(base, adapter)).chat_template == "old"
+
+
+METASPACE = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "first", "split": False}
+UNMARK = {"type": "Sequence", "decoders": [{"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "}]}
+
+
+@pytest.mark.parametrize("target", ["mlx", "gguf", "safetensors"])
+@pytest.mark.parametrize("fault", ["pre_tokenizer", "decoder", "vocabulary"])
+def test_rules_that_do_not_fit_the_vocabulary(base, adapter, fault, target):
+    saved = json.loads((base / "tokenizer.json").read_text())
+    if fault == "vocabulary":
+        saved["model"] = json.loads(json.dumps(saved["model"]).replace(r"\u0120", r"\u2581"))
+    else:
+        saved[fault] = METASPACE if fault == "pre_tokenizer" else UNMARK
+    (adapter / "tokenizer.json").write_text(text := json.dumps(saved))
+    broken = Tokenizer.from_str(text)
+    assert " " not in broken.decode(broken.encode("the lazy dog").ids)
+    with pytest.raises(ConvlibError, match=r"Adapter adapter: tokenizer\.json .* would lose its spaces"):
+        convert(base, target, adapters=adapter, output=base.parent / "out")
+
+
+def test_the_tokenizer_of_another_model(base, adapter):
+    saved = json.loads((base / "tokenizer.json").read_text())
+    vocab = saved["model"]["vocab"]
+    saved["model"]["vocab"] = dict(zip(vocab, reversed(vocab.values()), strict=True))
+    (adapter / "tokenizer.json").write_text(json.dumps(saved))
+    with pytest.raises(ConvlibError, match="gives them other ids"):
+        build(base, adapter)
