@@ -1,6 +1,7 @@
 """A stand-in for the Hub on loopback, with a bandwidth limit and faults to order.
 
-As on the real one, the API is paged, and weights are redirected to signed URLs on another port.
+As on the real one, the API is paged, and weights are redirected to signed URLs on another port. A URL that was
+asked for with a Range serves that range alone.
 """
 
 import hashlib
@@ -17,6 +18,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 PAGE = 4
 CHUNK = 256 << 10
+WEIGHTS = (".safetensors", ".gguf")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Request:
     on_storage: bool
     path: str
     token: str | None
+    method: str
+    range: str | None
 
 
 class StandInHub:
@@ -97,10 +101,11 @@ class StandInHub:
 def _entry(name, path):
     size = path.stat().st_size
     entry = {"type": "file", "path": name, "size": size}
-    if not name.endswith(".safetensors"):
+    if not name.endswith(WEIGHTS):
         return entry | {"oid": hashlib.sha1(b"blob %d\0" % size + path.read_bytes()).hexdigest()}
     with path.open("rb") as file:
-        return entry | {"oid": "0" * 40, "lfs": {"oid": hashlib.file_digest(file, "sha256").hexdigest(), "size": size}}
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return entry | {"oid": "0" * 40, "lfs": {"oid": digest, "size": size, "pointerSize": 130}}
 
 
 class _Server(ThreadingHTTPServer):
@@ -118,6 +123,9 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             super().handle()
 
+    def do_HEAD(self):
+        self.do_GET()
+
     def do_GET(self):
         hub, url = self.server.hub, urlsplit(self.path)
         if hub._closed or hub.hang_ups:
@@ -125,23 +133,26 @@ class _Handler(BaseHTTPRequestHandler):
             raise ConnectionError
         query, on_storage = parse_qs(url.query), hub.storage_url.endswith(f":{self.server.server_port}")
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
-        hub.requests.append(Request(on_storage, url.path, token))
+        wanted = self.headers["Range"]
+        hub.requests.append(Request(on_storage, url.path, token, self.command, wanted))
         time.sleep(hub.latency)
         admitted = hub.token in (None, token)
         if hub.refusal:
             self.reply(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
-        elif on_storage and query["signature"] != [str(hub.signature)]:
+        elif on_storage and (query["signature"] != [str(hub.signature)] or query.get("range", [wanted]) != [wanted]):
             self.reply(403)
         elif on_storage:
             self.send_file(hub, *unquote(url.path)[1:].split("/", 1))
-        elif match := re.fullmatch(f"/api/models/{hub.name}/(revision|tree)/([^/]+)", url.path):
-            self.send_api(hub, match[1], unquote(match[2]), int(query.get("cursor", [0])[0]), admitted)
+        elif match := re.fullmatch(f"/api/models/{hub.name}(?:/(revision|tree)/([^/]+))?", url.path):
+            self.send_api(hub, match[1], unquote(match[2] or "main"), int(query.get("cursor", [0])[0]), admitted)
         elif not (match := re.fullmatch(f"/{hub.name}/resolve/([0-9a-f]{{40}})/(.+)", url.path)):
             self.reply(401, {"X-Error-Code": "RepoNotFound"})
         elif not admitted:
             self.reply(403, {"X-Error-Code": "GatedRepo"})
-        elif url.path.endswith(".safetensors"):
-            self.reply(302, {"Location": f"{hub.storage_url}/{match[1]}/{match[2]}?signature={hub.signature}"})
+        elif lfs := hub.commits[match[1]][unquote(match[2])].get("lfs"):
+            location = f"{hub.storage_url}/{match[1]}/{match[2]}?signature={hub.signature}&range={wanted or ''}"
+            linked = {"X-Repo-Commit": match[1], "X-Linked-Etag": f'"{lfs["oid"]}"', "X-Linked-Size": lfs["size"]}
+            self.reply(302, linked | {"Location": location})
         else:
             self.send_file(hub, match[1], unquote(match[2]))
 
@@ -151,25 +162,30 @@ class _Handler(BaseHTTPRequestHandler):
             if value is not None:
                 self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def send_api(self, hub, route, revision, cursor, admitted):
         commit = hub.branches.get(revision, revision)
         if commit not in hub.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        if route == "revision":
-            return self.reply(200, body=json.dumps({"sha": commit}).encode())
+        if route != "tree":
+            return self.reply(200, body=json.dumps({"id": hub.name, "sha": commit}).encode())
         entries = list(hub.commits[commit].values())
         if not admitted:
-            entries = [entry | {"lfs": {"oid": "*" * 64}} if "lfs" in entry else entry for entry in entries]
+            entries = [each | {"lfs": each["lfs"] | {"oid": "*" * 64}} if "lfs" in each else each for each in entries]
         link = f'<{hub.url}/api/models/{hub.name}/tree/{commit}?cursor={cursor + PAGE}>; rel="next"'
         more = {"Link": link} if cursor + PAGE < len(entries) else {}
         return self.reply(200, more, json.dumps(entries[cursor : cursor + PAGE]).encode())
 
     def send_file(self, hub, commit, name):
-        path, weights = hub.blobs[commit, name], name.endswith(".safetensors")
+        path, weights = hub.blobs[commit, name], name.endswith(WEIGHTS)
         size = path.stat().st_size
-        start, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
+        if self.command == "HEAD":
+            etag = f'"{hub.commits[commit][name]["oid"]}"'
+            return self.reply(200, {"X-Repo-Commit": commit, "ETag": etag, "Content-Length": size})
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-"))
+        start, last = int(wanted[1]), int(wanted[2] or size - 1)
         length, fault = last + 1 - start, None
         with suppress(IndexError):
             fault = hub.faults.pop(0) if weights else None
@@ -179,7 +195,10 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in BAD_REPLIES:
             self.close_connection = True
             return self.reply(*BAD_REPLIES[fault](stated, length, start, size))
-        self.reply(206, stated | {"Content-Length": length})
+        if "Range" in self.headers:
+            self.reply(206, stated | {"Content-Length": length})
+        else:
+            self.reply(200, {"Content-Length": length})
         stop = start + (length // 2 if fault == "dropped" else length)
         self.close_connection = fault == "dropped"
         with path.open("rb") as file:

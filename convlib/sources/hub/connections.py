@@ -1,9 +1,9 @@
 """The threads that fetch, first come first served. They are daemons, so that a stop never waits for the network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from queue import SimpleQueue
-from threading import Event, Lock, Thread
+from threading import Event, Lock, Thread, current_thread
 from typing import Any, TypeVar
 
 from convlib.errors import Cancelled
@@ -30,13 +30,16 @@ def submit(job: Callable[[], T]) -> Future[T]:
     return future
 
 
-def settle(future: Future[T], job: Callable[[], T]) -> None:
-    """Do the job, unless it was cancelled, and give the future its outcome."""
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(job())
-        except BaseException as error:
-            future.set_exception(error)
+def run_all(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """The jobs' results. They run side by side, unless the caller is itself a job and would wait for its own thread."""
+    if len(jobs) == 1 or current_thread() in _threads:
+        return [job() for job in jobs]
+    futures = [submit(job) for job in jobs]
+    try:
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def result(future: Future[T], cancelled: Event) -> T:
@@ -48,4 +51,12 @@ def result(future: Future[T], cancelled: Event) -> T:
 
 def _serve() -> None:
     while True:
-        settle(*_jobs.get())
+        _settle(*_jobs.get())
+
+
+def _settle(future: Future[T], job: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)

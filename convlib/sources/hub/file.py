@@ -1,25 +1,33 @@
-"""A file on the Hub. It is read from this machine if it is here, and by ranges if it is not.
+"""A file on the Hub. It is read from this machine if a sound copy is here, and by ranges if not.
 
 What fetches is imported late, since a build with nothing to do never needs it.
 """
 
 import contextlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from threading import Event
+from threading import Event, Lock
 from typing import Any
+from uuid import uuid4
 
-from convlib.cache import cache_folder
+from convlib.cache import cache_folder, recall, remember
 from convlib.errors import ConvlibError
 from convlib.files import LocalFile, SourceFile
-from convlib.sources.hub.repository import Remote, new_hasher, partial_path
-from convlib.steps import Step
+from convlib.sources.hub.blob import Blob, has_digest
+from convlib.sources.hub.repository import Remote
+from convlib.sources.hub.steps import Check, Download
 
 # Tokenizers reach half of this.
 LARGEST_SIDE_FILE = 64 << 20
 NEVER = Event()
+
+_fetching_side_file = Lock()
+
+
+def hub_file(remote: Remote, name: str, stream: bool) -> "HubFile":
+    is_small = remote.size <= LARGEST_SIDE_FILE and not name.lower().endswith((".safetensors", ".gguf"))
+    return (SideFile if is_small else HubFile)(remote, name, stream)
 
 
 @dataclass(eq=False)
@@ -30,38 +38,36 @@ class HubFile(SourceFile):
     _local: LocalFile | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.size, self.identity = self.remote.size, self.remote.digest
+        self.blob, self.size = Blob(self.remote), self.remote.size
+        # Whatever was made from a copy that proved damaged has the bare digest in its receipt, and so looks stale.
+        self.identity = self.remote.digest + (recall("hub-damage", self.remote.digest) or b"").decode()
 
     def __getstate__(self) -> dict[str, Any]:
         # Another machine has to look for its own copy.
-        return {**vars(self), "_local": None}
+        return {**vars(self), "_local": None, "blob": Blob(self.remote), "producer": None}
 
     @property
     def local_path(self) -> Path | None:
-        return next((path for path in (self.remote.blob, self.remote.pointer) if path.is_file()), None)
+        return self.blob.path
 
     @property
     def at_hand(self) -> bool:
-        return self._is_small or self._find() is not None
+        return self._find() is not None
 
     @cached_property
-    def producer(self) -> "Download | None":
-        return Download(self) if self._is_kept and not self._is_small else None
+    def producer(self) -> Check | None:
+        if self.stream:
+            return Check(self.blob, None) if self.blob.path else None
+        return Check(self.blob, Download(self.blob))
 
     @property
     def listed_sha256(self) -> str | None:
         return self.remote.digest if len(self.remote.digest) == 64 else None
 
-    def wait_until_ready(self, cancelled: Event) -> None:
-        if self._is_kept and not self._find():
-            from convlib.sources.hub.connections import result
-
-            result(self._download(cancelled), cancelled)
-
     def reserve(
         self, offset: int, size: int, scratch: Path, cancelled: Event
     ) -> contextlib.AbstractContextManager[object]:
-        if self._is_small or not size or self._find():
+        if not size or self.at_hand:
             return contextlib.nullcontext()
         from convlib.sources.hub.spool import SPOOL
 
@@ -71,86 +77,75 @@ class HubFile(SourceFile):
         self.read_runs([offset], buffer)
 
     def read_runs(self, offsets: list[int], buffer: memoryview) -> None:
-        if self._is_small:
-            self.wait_until_ready(NEVER)
-        if local := self._find():
+        if local := self._find() or self._find_unchecked():
             local.read_runs(offsets, buffer)
             return
         from convlib.sources.hub.spool import SPOOL
-        from convlib.sources.hub.transport import fetch_into
+        from convlib.sources.hub.transport import fetch_runs
 
         length = len(buffer) // len(offsets)
-        for index, offset in enumerate(offsets):
-            run = buffer[index * length : (index + 1) * length]
-            if not SPOOL.read_into(self.remote, offset, run):
-                fetch_into(self.remote, offset, run)
+        runs = [(offset, buffer[index * length : (index + 1) * length]) for index, offset in enumerate(offsets)]
+        fetch_runs(self.remote, [run for run in runs if not SPOOL.read_into(self.remote, *run)])
 
     def check_unchanged(self) -> None:
-        if self._local and not self._is_small:
+        if self._local:
             self._local.check_unchanged()
 
-    @property
-    def _is_small(self) -> bool:
-        """Configs and tokenizers are kept even when streaming, so that a finished build can be planned offline."""
-        return self.size <= LARGEST_SIDE_FILE and not self.name.endswith((".safetensors", ".gguf"))
+    def check_content(self) -> None:
+        copy = self.blob.open()
+        if not copy or (self.stream and self.blob.is_sound(copy) is False):
+            return
+        if not self.blob.check(copy, NEVER):
+            self._local = None
+            remember("hub-damage", self.remote.digest, f"-{uuid4().hex[:8]}".encode())
+            raise ConvlibError(f"{self.blob.fault}. Run the build again, which fetches it anew.")
 
-    @property
-    def _is_kept(self) -> bool:
-        return self._is_small or not self.stream
-
-    @property
-    def _own_copy(self) -> Path:
-        return cache_folder() / "hub-file" / self.remote.digest
-
-    def _download(self, cancelled: Event) -> Any:
-        from convlib.sources.hub.download import start_download
-
-        destination = self._own_copy if self.stream else self.remote.blob
-        return start_download(self.remote, destination, cancelled, in_line=not self._is_small)
+    def suspect(self) -> None:
+        """Use the copy on this machine no more until it has been hashed."""
+        self._local = None
+        self.blob.suspect()
 
     def _find(self) -> LocalFile | None:
-        if self._local:
-            return self._local
-        if path := self.local_path:
-            self._local = self._checked(path)
-            if not self._local:
-                raise ConvlibError(
-                    f"{self.remote} was edited or damaged in the Hub's cache. Delete {path} to fetch it again, "
-                    "or give the snapshot's folder as the source to convert it as it is."
-                )
-        elif self._is_small and self._own_copy.is_file():
-            self._local = self._checked(self._own_copy)
-            if not self._local:
-                self._own_copy.unlink(missing_ok=True)
+        if not self._local and (copy := self.blob.open()) and self.blob.is_sound(copy):
+            self._local = copy
         return self._local
 
-    def _checked(self, path: Path) -> LocalFile | None:
-        """People do edit configs in the cache. Weights were checked as they arrived, and take too long to hash."""
-        local = LocalFile.open(path)
-        if local.size != self.size:
-            return None
-        if self._is_small and local.hash_range(new_hasher(self.remote), 0, self.size).hexdigest() != self.identity:
-            return None
-        return local
+    def _find_unchecked(self) -> LocalFile | None:
+        """Without the Hub, planning has to take its header from a copy that its Check has yet to hash."""
+        copy = None if self.remote.repository.online else self.blob.open()
+        return copy if copy and self.blob.is_sound(copy) is None else None
 
 
-@dataclass(frozen=True, eq=False)
-class Download(Step):
-    file: HubFile
+class SideFile(HubFile):
+    """A config or tokenizer. Its first read fetches all of it, which is kept so that planning works offline."""
 
-    queue = "downloads"
+    producer = None
 
     @property
-    def name(self) -> str:
-        return f"download:{self.file.name}"
+    def at_hand(self) -> bool:
+        return True
 
-    @property
-    def disk_needed(self) -> Mapping[Path, int]:
-        part = partial_path(self.file.remote.blob)
-        return {part.parent: max(0, self.file.size - (part.stat().st_size if part.exists() else 0))}
+    def check_unchanged(self) -> None:
+        pass
 
-    def reason(self) -> str:
-        return "" if self.file.at_hand else "it is not in the Hub's cache"
+    def _find(self) -> LocalFile | None:
+        with _fetching_side_file:
+            self._local = self._local or self._open()
+        return self._local
 
-    def run(self, cancelled: Event) -> None:
-        self.file.wait_until_ready(cancelled)
+    def _open(self) -> LocalFile | None:
+        if copy := self.blob.open():
+            # People do edit configs in the cache, so this one is theirs to replace.
+            if not has_digest(self.remote, copy, NEVER):
+                raise ConvlibError(
+                    f"{self.blob.fault}. Delete {copy.path} to fetch it again, "
+                    "or give the snapshot's folder as the source to convert it as it is."
+                )
+            return copy
+        # A streamed build leaves the Hub's cache alone, and keeps a small one of its own.
+        repository = self.remote.repository
+        own_folder = cache_folder() / "hub" / repository.folder.name
+        own = Blob(replace(self.remote, repository=replace(repository, folder=own_folder)), disposable=True)
+        blob = own if self.stream or own.path else self.blob
+        blob.make_sound(NEVER)
+        return blob.open()

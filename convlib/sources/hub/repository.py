@@ -3,20 +3,19 @@
 The settings are huggingface_hub's, read without importing it, which a build with nothing to do has no time for.
 """
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
-from urllib.parse import quote
+from typing import Self
+from urllib.parse import quote, urlsplit
 
 
-def offline() -> bool:
+def _offline() -> bool:
     setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
     return setting.upper() in ("1", "ON", "YES", "TRUE")
 
 
-def hub_cache() -> Path:
+def _hub_cache() -> Path:
     home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return Path(os.path.expandvars(folder)).expanduser().absolute()
@@ -25,20 +24,37 @@ def hub_cache() -> Path:
 @dataclass(frozen=True)
 class Repository:
     name: str
+    revision: str
+    """As the user named it."""
     endpoint: str
     folder: Path
     """Its place in the Hub's cache, which need not exist."""
+    online: bool
+    """False once it is known that the Hub gives nothing."""
 
     @classmethod
-    def named(cls, name: str) -> Self:
+    def named(cls, name: str, revision: str = "main") -> Self:
         endpoint = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-        return cls(name, endpoint.rstrip("/"), hub_cache() / f"models--{name.replace('/', '--')}")
+        folder = _hub_cache() / f"models--{name.replace('/', '--')}"
+        return cls(name, revision, endpoint.rstrip("/"), folder, not _offline())
 
-    def api_url(self, route: str, revision: str) -> str:
-        return f"{self.endpoint}/api/models/{self.name}/{route}/{quote(revision, safe='')}"
+    @property
+    def reference(self) -> Path:
+        """The file in which huggingface_hub keeps the revision's commit."""
+        return self.folder / "refs" / self.revision
+
+    def serves(self, url: str) -> bool:
+        """Whether the URL is the Hub's own, and so may be sent the token."""
+        return urlsplit(url)[:2] == urlsplit(self.endpoint)[:2]
+
+    def partial_files(self, digest: str = "*") -> list[Path]:
+        return list(self.folder.glob(f"blobs/{digest}.*.incomplete"))
 
     def snapshot(self, commit: str) -> Path:
         return self.folder / "snapshots" / commit
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -66,11 +82,3 @@ class Remote:
 
     def __str__(self) -> str:
         return f"{self.path} of {self.repository.name}"
-
-
-def new_hasher(remote: Remote) -> Any:
-    return hashlib.sha256() if len(remote.digest) == 64 else hashlib.sha1(b"blob %d\0" % remote.size)
-
-
-def partial_path(destination: Path) -> Path:
-    return destination.with_name(f"{destination.name}.convlib.incomplete")

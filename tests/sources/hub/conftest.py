@@ -1,4 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
+from huggingface_hub import file_download
+from huggingface_hub.utils import _http
 
 from convlib.cache import cache_folder
 from convlib.sources.hub import download, spool, transport
@@ -45,10 +49,15 @@ def hub(tmp_path, monkeypatch):
         (tmp_path / "cache" / kind).symlink_to(cache_folder() / kind)
     monkeypatch.setenv("CONVLIB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(transport, "FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(transport, "_signed_urls", {})
+    for module in (download, transport, file_download, _http):
+        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(transport, "_locations", {})
+    # A download sets these, for good.
+    for name in download.XET_BUFFERS:
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
     # Small blocks give tiny tensors several each.
-    for module in (download, spool):
+    for module in (transport, spool):
         monkeypatch.setattr(module, "BLOCK", 20_000)
     yield hub
     hub.close()

@@ -1,15 +1,21 @@
 """The default mode, with huggingface_hub as the judge of what is left in its cache."""
 
+import io
+import logging
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
+from huggingface_hub.utils import WeakFileLock
 
-from convlib.errors import ConvlibError
+from convlib.errors import Cancelled, ConvlibError
 from convlib.sources.location import Location, open_model
+from convlib.steps.base import complete
 from tests.support.builds import contents
+from tests.support.oracles import need_module
 from tests.support.remote import converting, finished_pieces, until
 
 THIRD, LAST = (f"model-0000{number}-of-00004.safetensors" for number in (3, 4))
@@ -19,6 +25,10 @@ def first_shard(hub):
     file = open_model(Location(repository=hub.name)).weight_files[0]
     hub.sent.clear()
     return file
+
+
+def parts(hub):
+    return list(hub.cache.glob("*/blobs/*.incomplete"))
 
 
 def test_each_byte_is_fetched_once_into_a_cache_that_huggingface_hub_reads(hub):
@@ -42,16 +52,6 @@ def test_what_the_user_has_downloaded_is_used_and_kept(hub, stream):
     assert contents(hub.cache) == before
 
 
-@pytest.mark.parametrize(("name", "edit"), [("config.json", bytes.swapcase), (LAST, lambda data: data[:-1])])
-def test_an_edited_copy_in_the_cache_is_neither_trusted_nor_deleted(hub, name, edit):
-    hub.build(output=hub.folder / "first")
-    (path,) = hub.cache.glob(f"*/snapshots/*/{name}")
-    path.write_bytes(edited := edit(path.read_bytes()))
-    with pytest.raises(ConvlibError, match=f"{name} of acme/tiny was edited or damaged"):
-        hub.build()
-    assert path.read_bytes() == edited
-
-
 def test_conversion_starts_before_every_shard_has_arrived(hub):
     first_shard(hub)
     hub.hold = lambda name, start: name == THIRD
@@ -65,30 +65,82 @@ def test_conversion_starts_before_every_shard_has_arrived(hub):
     assert hub.matches()
 
 
-def test_a_wrong_digest_is_fetched_again_and_then_refused(hub):
+@pytest.mark.parametrize("fault", ["dropped", "garbled", "page", 403, 429, 503])
+def test_a_passing_fault_is_overcome_in_silence(hub, fault, monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    (handler,) = logging.getLogger("huggingface_hub").handlers
+    monkeypatch.setattr(handler, "stream", terminal)
     file = first_shard(hub)
-    hub.faults = ["garbled"] * 10_000
-    with pytest.raises(ConvlibError, match="wrong digest"):
-        file.wait_until_ready(Event())
-    assert not file.local_path
-    hub.faults = ["garbled"]
-    file.wait_until_ready(Event())
+    hub.faults = [fault]
+    complete(file.producer)
+    assert not hub.faults and not file.producer.notes()
     assert file.local_path.read_bytes() == (hub.source / file.name).read_bytes()
+    logging.getLogger("huggingface_hub.anything").warning("The caller's own.")
+    assert terminal.getvalue() == "The caller's own.\n"
 
 
-def test_a_stopped_download_resumes_within_its_file(hub):
+def test_a_file_that_keeps_arriving_wrong_is_refused_and_not_kept(hub):
+    file = first_shard(hub)
+    hub.faults = ["garbled"] * 100
+    with pytest.raises(ConvlibError, match="wrong digest"):
+        complete(file.producer)
+    assert not file.local_path and not scan_cache_dir(hub.cache).warnings
+
+
+def test_a_download_that_was_never_checked_is_not_trusted(hub):
+    download = first_shard(hub).producer.download
+    hub.faults = ["garbled"]
+    download.run(Event())
+    hub.build()
+    assert hub.matches()
+
+
+def test_a_stop_waits_for_no_reply_and_leaves_no_part(hub):
     file, stop = first_shard(hub), Event()
-    assert list(file.disk_needed.values()) == [file.size]
-    hub.hold = lambda name, start: start >= 100_000
-    file.fetch_ahead(stop)
-    until(lambda: list(file.disk_needed.values()) == [file.size - 100_000])
-    stop.set()
-    file.wait_until_ready(stop)
-    hub.hold = lambda name, start: False
-    file.wait_until_ready(Event())
-    assert file.read() == (hub.source / file.name).read_bytes()
-    assert sum(end - start for _, start, end in hub.sent if start < 100_000) == 100_000
-    assert not file.disk_needed
+    assert list(file.producer.download.disk_needed.values()) == [file.size]
+    hub.hold = lambda name, start: True
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(file.producer.download.run, stop)
+        until(lambda: parts(hub))
+        stop.set()
+        with pytest.raises(Cancelled):
+            running.result(timeout=60)
+    until(lambda: not parts(hub))
+    assert not file.local_path
+
+
+def test_dead_parts_are_removed_and_live_ones_are_not(hub):
+    file = first_shard(hub)
+    blobs, locks = file.remote.blob.parent, hub.cache / ".locks" / file.remote.repository.folder.name
+    live = blobs / "aa.12345678.incomplete"
+    for part in (live, blobs / "bb.12345678.incomplete", blobs / f"{file.remote.digest}.convlib.incomplete"):
+        part.write_bytes(b"part")
+    with WeakFileLock(locks / "aa.lock"):
+        complete(file.producer)
+    assert parts(hub) == [live]
+
+
+@pytest.mark.parametrize("own", [{}, {"HF_XET_RECONSTRUCTION_DOWNLOAD_BUFFER_LIMIT": "3gb"}])
+def test_xet_takes_our_bound_unless_the_user_gave_one(hub, own, monkeypatch):
+    for name, value in own.items():
+        monkeypatch.setenv(name, value)
+    complete(first_shard(hub).producer)
+    settings = need_module("hf_xet").XetConfig()
+    size, each, limit = (settings.get(f"reconstruction.download_buffer_{x}") for x in ("size", "perfile_size", "limit"))
+    if own:
+        assert limit == 3e9 and "HF_XET_RECONSTRUCTION_DOWNLOAD_BUFFER_SIZE" not in os.environ
+    else:
+        assert size + each <= limit == 128e6
+
+
+def test_reading_weights_downloads_no_file(hub):
+    name = "model.norm.weight"
+    tensor = open_model(Location(repository=hub.name)).tensors[name]
+    hub.sent.clear()
+    assert tensor.numpy().tobytes() == hub.weights[name].tobytes()
+    assert hub.bytes_sent == tensor.nbytes
 
 
 def test_too_little_disk_for_the_download_is_refused_at_once(hub, monkeypatch):

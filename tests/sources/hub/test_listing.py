@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from convlib.errors import ConvlibError
 from convlib.sources.location import Location, open_model
@@ -25,13 +26,15 @@ def test_a_pinned_build_with_nothing_to_do_asks_nothing_and_imports_no_client(hu
     assert not hub.requests
 
 
-@pytest.mark.parametrize("outage", ["switch", "unplugged", "busy"])
+@pytest.mark.parametrize("outage", ["switch", "unplugged", "busy", "deleted"])
 def test_a_finished_build_is_up_to_date_offline(hub, stream, outage, monkeypatch):
     hub.build(stream=stream)
     if outage == "switch":
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     elif outage == "busy":
         hub.refusal = 503, None
+    elif outage == "deleted":
+        hub.refusal = 401, "RepoNotFound"
     else:
         hub.close()
     result = hub.build(stream=stream)
@@ -44,6 +47,21 @@ def test_the_hubs_cache_is_enough_when_ours_is_deleted(hub):
     hub.close()
     shutil.rmtree(hub.folder / "cache")
     assert not hub.build().built
+
+
+@pytest.mark.parametrize("refusal", [(401, None), (403, "GatedRepo"), (404, "RepoNotFound"), (404, "RevisionNotFound")])
+def test_a_complete_cache_is_used_when_the_hub_refuses(hub, refusal):
+    snapshot_download(hub.name, endpoint=hub.url, cache_dir=hub.cache)
+    hub.refusal = refusal
+    assert any(note.startswith("The Hub refuses") for note in hub.build().notes)
+    assert hub.matches()
+
+
+def test_an_incomplete_cache_is_not_used_when_the_hub_refuses(hub):
+    open_model(Location(repository=hub.name))
+    hub.refusal = 403, "GatedRepo"
+    with pytest.raises(ConvlibError, match="is gated"):
+        hub.build()
 
 
 def test_a_branch_is_followed_and_a_commit_is_not(hub, stream):

@@ -103,4 +103,4 @@ def test_the_real_smollm_streamed_equals_the_local_build(tmp_path, monkeypatch):
     # The local snapshot may lack a side file or two, and conversion.json lists those.
     assert [name for name in theirs if ours[name] != theirs[name]] in ([], ["conversion.json"])
     assert not (tmp_path / "hub").exists()
-    assert bytes_under(tmp_path / "cache" / "hub-file", streamed.output / ".convlib") < 5 << 20
+    assert bytes_under(tmp_path / "cache" / "hub", streamed.output / ".convlib") < 5 << 20
