@@ -32,19 +32,19 @@ def merge_adapters(model: Model, adapters: Sequence[Model]) -> Model:
         with blamed_on(adapter):
             names = Names(with_adapters_settings(model, adapter))
             model = with_adapters_tokenizer(_changed(names, read_changes(names, adapter)), adapter)
-        notes = (*model.notes, *adapter.notes, *_other_base(model, adapter))
+        notes = (*model.notes, *adapter.notes, *other_base_notes(model, adapter))
         model = replace(model, packed=None, adapters=(*model.adapters, adapter), notes=notes)
     check_tokens_have_rows(base, model)
     return model
 
 
-def _other_base(model: Model, adapter: Model) -> list[str]:
+def other_base_notes(model: Model, adapter: Model) -> list[str]:
     """PEFT merges into a sibling too, and people mean to. But shapes cannot tell when they did not, and Hub ids can."""
     config = adapter.files[FILE].read_json()
     base = str(config.get("base_model_name_or_path") or config.get("model"))
     if not model.origin.on_hub or not HUB_ID.fullmatch(base) or _plain_name(base) == _plain_name(model.origin.name):
         return []
-    return [f"The adapter {adapter.origin.name} was trained on {base}, and is merged into {model.origin.name}."]
+    return [f"The adapter {adapter.origin.name} was trained on {base}, not on {model.origin.name}."]
 
 
 def _plain_name(hub_id: str) -> list[str]:
