@@ -30,4 +30,5 @@ def load_strictly(loader: str, folder: Path) -> Any:
 def differences(ours: Path, theirs: Path) -> list[str]:
     """The tensors that differ in any bit, and `quantization` if the configs' do."""
     first, second = (json.loads((each / "config.json").read_text()).get("quantization") for each in (ours, theirs))
-    return differing(load_weights(ours), load_weights(theirs)) + ["quantization"] * (first != second)
+    names = differing(load_weights(ours), load_weights(theirs))
+    return names if first == second else [*names, "quantization"]

@@ -96,25 +96,30 @@ def quantize(
     whose advice is that very object need no entry of their own.
     """
     asked = options.encoding
-    requested = settings_of(asked)
-    default = default or requested
     rules = assign(options.rules, {path: [f"{path}.weight"] for path in modules})
     encodings: dict[str, MlxEncoding] = {}
     entries: dict[str, Settings] = {}
     ragged: dict[tuple[int, int], list[str]] = {}
     for path, advice in modules.items():
         weight = tensors[f"{path}.weight"]
-        settings = _ruled(rules[path], options) if path in rules else options.quantizes and advice
-        if not settings or weight.dtype not in FLOATS:
+        if path in rules:
+            choice = _ruled(rules[path], options)
+        elif options.quantizes:
+            choice = advice
+        else:
+            choice = False
+        if not choice or weight.dtype not in FLOATS:
             continue
-        encoding = asked if settings is True else _encoding(settings, options)
+        encoding = asked if choice is True else _encoding(choice, options)
         if weight.shape[-1] % encoding.group_size:
             ragged.setdefault((weight.shape[-1], encoding.group_size), []).append(path)
             continue
         encodings[path] = encoding
         # As upstream does, name every module that has settings of its own, even those that equal the default.
-        if (stated := requested if settings is True else settings) is not default:
-            entries[path] = stated
+        if choice is not True and choice is not default:
+            entries[path] = choice
+        elif choice is True and default:
+            entries[path] = settings_of(asked)
     notes = [
         f"Left unquantized, since rows of {columns:,} do not divide into groups of {group}: {some(paths)}."
         for (columns, group), paths in ragged.items()
@@ -130,8 +135,11 @@ def quantize(
     for path, encoding in encodings.items():
         parts = encode(tensors[f"{path}.weight"], encoding, importance.get(path))
         result |= {f"{path}.{name}": part for name, part in zip(encoding.part_names, parts, strict=True)}
-    config = {key: {**default, **entries} for key in ("quantization", "quantization_config")}
-    return Quantized(result, encodings, config if encodings or options.quantizes else {}, notes)
+    config = {}
+    if encodings or options.quantizes:
+        described = {**(default or settings_of(asked)), **entries}
+        config = {"quantization": described, "quantization_config": described}
+    return Quantized(result, encodings, config, notes)
 
 
 def settings_of(encoding: MlxEncoding) -> dict[str, Any]:
@@ -144,18 +152,30 @@ def _encoding(settings: Settings, options: QuantizingOptions) -> MlxEncoding:
     return mlx_encoding(mode, settings.get("bits"), settings.get("group_size"), fit)
 
 
-def _ruled(rule: Rule, options: QuantizingOptions) -> Advice:
-    """A rule is affine unless it names a mode, and takes the affine settings that it leaves out from the recipe."""
+def _given(rule: Rule) -> dict[str, Any]:
+    """The rule's settings by key, where a bare number is the bits and any other bare word the mode."""
     given: dict[str, Any] = rule.read(("bits", "group_size", "mode"))
-    if [word.lower() for word in rule.words] == ["keep"] and not given:
-        return False
     for word in rule.words:
         key = "bits" if word.isdecimal() else "mode"
-        if key in given or word.lower() == "keep":
-            raise ConvlibError(f"The rule {rule} contradicts itself. Give bits, group_size and mode once, or keep.")
+        if key in given:
+            raise _contradiction(rule)
         given[key] = word
     if not given:
         raise ConvlibError(f"The rule {rule} sets nothing. Give bits, group_size, mode or keep.")
+    return given
+
+
+def _contradiction(rule: Rule) -> ConvlibError:
+    return ConvlibError(f"The rule {rule} contradicts itself. Give bits, group_size and mode once, or keep.")
+
+
+def _ruled(rule: Rule, options: QuantizingOptions) -> Advice:
+    """A rule is affine unless it names a mode, and takes the affine settings that it leaves out from the recipe."""
+    given = _given(rule)
+    if any(word.lower() == "keep" for word in rule.words):
+        if len(given) > 1:
+            raise _contradiction(rule)
+        return False
     mode = given.pop("mode", "affine").lower()
     if mode not in MODES:
         raise unknown(f"setting in the rule for {rule.pattern}:", mode, [*MODES, "keep"])

@@ -9,15 +9,11 @@ from pathlib import Path
 
 from convlib.errors import some
 from convlib.model import Model
-from convlib.model.config import TIED, setting, text_config
+from convlib.model.config import setting, text_config
+from convlib.model.names import in_layer, in_other_tower, is_embedding, is_head
+from convlib.model.tying import is_tied
 from convlib.sources.imatrix import Imatrix, read_imatrix
 from convlib.tensor.base import Tensor
-
-IN_BLOCK = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.(.+)")
-# An imatrix covers the language model alone, though other towers name their layers as it does.
-OTHER_TOWERS = re.compile(r"vision|visual|audio|projector|connector|mtp")
-HEAD = re.compile(r"(?:^|\.)(?:lm_head|output|embed_out)$")
-EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|tok_embeddings|word_embeddings|embeddings|wte)$")
 
 _ATTENTION = r"(?:self_attn|self_attention|attention|attn|mixer)\."
 _MLP = r"(?:mlp|feed_forward|ffn|block_sparse_moe|moe|mixer)\."
@@ -57,19 +53,26 @@ def importance(model: Model, imatrix: Path, weights: Mapping[str, Tensor]) -> tu
     # Any weight of each layer would do: this compares the layers alone.
     in_layers = [f"blk.{layer}.{role}.weight" for layer in range(layers) for role in HEAD_STAND_INS]
     measured.check_covers(in_layers)
-    head = ["output.weight", "token_embd.weight", *in_layers[-len(HEAD_STAND_INS) :]]
-    tied = _is_tied(model)
+    head_entries = ["output.weight", "token_embd.weight", *in_layers[-len(HEAD_STAND_INS) :]]
+    tied = is_tied(model)
     found: dict[str, Tensor] = {}
     unmeasured, notes = [], []
     for path, weight in weights.items():
-        is_head = not IN_BLOCK.search(path) and (HEAD.search(path) or (tied and EMBEDDING.search(path)))
-        names = [] if OTHER_TOWERS.search(path) else head if is_head else _entry_names(path, weight)
+        embeds = is_embedding(f"{path}.weight")
+        predicts = is_head(f"{path}.weight") or (tied and embeds)
+        # An imatrix covers the language model alone.
+        if in_other_tower(path):
+            names = []
+        elif predicts:
+            names = head_entries
+        else:
+            names = _entry_names(path, weight)
         name = next((name for name in names if name in measured.importance), None)
         if name and (tensor := measured.for_weight(name, weight.shape)):
             found[path] = tensor
-            if is_head and name.startswith("blk."):
+            if predicts and name.startswith("blk."):
                 notes.append(f"{measured.name} does not measure {path}, so {name} stands in for it.")
-        elif not EMBEDDING.search(path):
+        elif not embeds:
             _check_kind(measured, names)
             unmeasured.append(path)
     if unmeasured:
@@ -78,11 +81,11 @@ def importance(model: Model, imatrix: Path, weights: Mapping[str, Tensor]) -> tu
 
 
 def _entry_names(path: str, weight: Tensor) -> list[str]:
-    if not (place := IN_BLOCK.search(path)):
+    if not (place := in_layer(path)):
         return []
     table = EXPERTS if len(weight.shape) == 3 else MATRICES
-    roles = next((roles for pattern, roles in table.items() if re.fullmatch(pattern, place[2])), ())
-    return [f"blk.{place[1]}.{role}.weight" for role in roles]
+    roles = next((roles for pattern, roles in table.items() if re.fullmatch(pattern, place.rest)), ())
+    return [f"blk.{place.number}.{role}.weight" for role in roles]
 
 
 def _check_kind(measured: Imatrix, absent: list[str]) -> None:
@@ -94,12 +97,7 @@ def _check_kind(measured: Imatrix, absent: list[str]) -> None:
 
 
 def _layer_count(model: Model) -> int:
-    places = (IN_BLOCK.search(name) for name in model.tensors if not OTHER_TOWERS.search(name))
-    stored = len({place[1] for place in places if place})
+    places = (in_layer(name) for name in model.tensors if not in_other_tower(name))
+    stored = len({place.number for place in places if place})
     # Layers past the config's count predict further tokens, and llama.cpp does not run them.
     return min(stored, setting(text_config(model.config), "num_hidden_layers", int, stored))
-
-
-def _is_tied(model: Model) -> bool:
-    modules = (name.rpartition(".")[0] for name in model.tensors if not IN_BLOCK.search(name))
-    return text_config(model.config).get(TIED) is True or not any(map(HEAD.search, modules))

@@ -67,7 +67,8 @@ def _advised(advice: bool | dict[str, Any], columns: int, asked: Settings) -> Ad
     if "fallback_group_size" in advice:
         settings = {**asked, **advice}
         fallback = settings.pop("fallback_group_size")
-        falls_back = columns % settings["group_size"] and fallback and columns % fallback == 0
-        return settings | {"group_size": fallback} if falls_back else settings
+        if columns % settings["group_size"] and fallback and columns % fallback == 0:
+            settings["group_size"] = fallback
+        return settings
     # Upstream hears no advice on rows that the group asked for does not divide, and leaves them unquantized.
     return True if columns % asked["group_size"] else advice
