@@ -107,7 +107,7 @@ def _windows(config: Config) -> Iterator[tuple[str, Move]]:
         short = {"sliding_window": WINDOW}
         if "use_sliding_window" in config:
             yield "sliding_window, switched off", Move(edits=short)
-            short |= {"use_sliding_window": True, "max_window_layers": 2, "layer_types": ...}
+            short = short | {"use_sliding_window": True, "max_window_layers": 2, "layer_types": ...}
         yield "sliding_window", Move(short)
     for key in FOR_EACH_LAYER:
         kinds = config.get(key)
