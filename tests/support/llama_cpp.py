@@ -37,9 +37,9 @@ def stop_tokens(path):
     return {int(id) for id in re.findall(rb"EOG token += (\d+)", done.stderr)}
 
 
-def last_logits(path, prompt, scratch):
+def last_logits(path, prompt, scratch, *flags):
     """The prompt's ids, and the logits after the last one."""
-    run("llama-debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", scratch, *EXACT)
+    run("llama-debug", "-m", path, "-p", prompt, "--save-logits", "--logits-output-dir", scratch, *EXACT, *flags)
     stem = f"{scratch}/llamacpp-{path.stem}"
     return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
 

@@ -60,6 +60,10 @@ def read_tokens(files: Files, tokenizer: TokenizerJson | None, tokenizer_class: 
     return _from_merge_ranks(tokenizer, keys)
 
 
+def class_splitting(tokenizer_class: str) -> str | None:
+    return CLASS_SPLITTINGS.get(tokenizer_class.removesuffix("Fast"))
+
+
 def _untranslatable(what: str) -> ConvlibError:
     return ConvlibError(
         f"{what} that llama.cpp lacks for this model, so it would give wrong tokens. Choose another target."
@@ -79,7 +83,7 @@ def _byte_level(vocab: Mapping[str, int], merges: Iterable[str], splitting: str)
 
 
 def _from_vocab_and_merges(files: Files, tokenizer_class: str) -> Tokens:
-    splitting = CLASS_SPLITTINGS.get(tokenizer_class.removesuffix("Fast"))
+    splitting = class_splitting(tokenizer_class)
     if splitting is None:
         raise ConvlibError(
             "The source has vocab.json but no tokenizer.json, which says how text is split. "

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from convlib.errors import ConvlibError
 from convlib.files import LocalFile
@@ -15,7 +15,7 @@ from convlib.formats.gguf import read_header
 from convlib.sources.folder import read_local
 from convlib.tasks import convert
 from convlib.tasks.targets.gguf import vocabulary
-from tests.support.llama_cpp import only_file, stop_tokens, tokenize, values
+from tests.support.llama_cpp import last_logits, only_file, stop_tokens, tokenize, values
 from tests.support.models import llama_config, llama_shapes, random_weights, save_checkpoint
 from tests.support.oracles import need_llama_source, need_transformers
 from tests.support.vocabularies import (
@@ -102,6 +102,17 @@ def test_a_marker_that_only_tokenizer_json_makes_special(folder, adds_space, wit
     path = converted(folder)
     assert values(path)["tokenizer.ggml.token_type"][tokenizer.token_to_id("<end_of_turn>")] == CONTROL
     assert tokenize(path, TURNS) == tokenizer.encode(TURNS).ids
+
+
+def test_a_space_before_the_first_word_alone_needs_llama_cpps_override_for_chat(folder, tmp_path):
+    tokenizer = save_sentencepiece(folder)
+    tokenizer.normalizer, tokenizer.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.add_tokens([AddedToken("[INST]", normalized=False)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    path, chat = converted(folder), "[INST] the dogs[INST]the end"
+    assert tokenize(path, "the dogs") == tokenizer.encode("the dogs").ids
+    ids, _ = last_logits(path, chat, tmp_path, "--override-kv", "tokenizer.ggml.add_space_prefix=bool:false")
+    assert ids == tokenizer.encode(chat).ids != tokenize(path, chat)
 
 
 def test_tokenizer_model_alone(folder):
