@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from typing import Any
 
 from convlib.files import SourceFile
@@ -11,7 +12,7 @@ from convlib.tensor.base import Tensor
 from convlib.tensor.stored import file_bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Slot:
     """A tensor's place in a file."""
 
@@ -67,6 +68,12 @@ class Plan:
     """Patterns of files that a loader would take for part of this model, such as `*.safetensors`."""
     siblings: Sequence[str] = ()
     """Patterns of files that hold other variants whole, such as `*.gguf`. Unless claimed, those stay in the folder."""
+
+    def is_claimed(self, path: str) -> bool:
+        return any(fnmatch(path, pattern) for pattern in self.claims)
+
+    def is_sibling(self, path: str) -> bool:
+        return any(fnmatch(path, pattern) for pattern in self.siblings) and not self.is_claimed(path)
 
 
 def json_bytes(value: Any, *, sort_keys: bool = False) -> bytes:

@@ -33,13 +33,14 @@ def recall(kind: str, key: object) -> bytes | None:
     return value if checksum == xxh3_128_digest(value) else None
 
 
-def remember(kind: str, key: object, value: bytes) -> None:
+def remember(kind: str, key: object, value: bytes) -> Path:
     """Store a value. A torn write fails its checksum, and a full or read-only cache is only slower."""
     entry = _entry(kind, key)
     with contextlib.suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with entry.open("wb") as file:
             file.writelines((xxh3_128_digest(value), value))
+    return entry
 
 
 def find(kind: str, key: object) -> tuple[Path, str] | None:
@@ -47,7 +48,7 @@ def find(kind: str, key: object) -> tuple[Path, str] | None:
     entry = _entry(kind, key)
     with contextlib.suppress(OSError), entry.open("rb") as file:
         checksum = file.read(CHECKSUM_BYTES)
-        if checksum == hashlib.file_digest(file, xxh3_128).digest():  # type: ignore[arg-type]
+        if checksum == hashlib.file_digest(file, xxh3_128).digest():
             return entry, checksum.hex()
     return None
 

@@ -4,8 +4,9 @@ import json
 import os
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING, Any, Self
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 # A file this young could change again without moving its timestamps, on file systems with coarse clocks.
 SETTLE_NS = 2_000_000_000
 CHUNK = 1 << 20
+
+
+class Touched(ConvlibError):
+    """Only a file's ctime has moved, as when Finder sets an attribute. Digests tell whether its bytes did."""
 
 
 class SourceFile(ABC):
@@ -47,6 +52,11 @@ class SourceFile(ABC):
         return None
 
     @property
+    def address(self) -> Hashable:
+        """Equal for the SourceFiles of one run that read the same bytes."""
+        return self
+
+    @property
     def at_hand(self) -> bool:
         """Whether it can be read now, and again, without a download or another Step."""
         return True
@@ -69,7 +79,10 @@ class SourceFile(ABC):
         """Start bringing a range from the disk, without waiting for it."""
 
     def check_unchanged(self) -> None:  # noqa: B027
-        """Raise if the file is no longer the one that was planned from."""
+        """Raise if the file is no longer the one that was planned from, or Touched if it may not be."""
+
+    def check_content(self) -> None:  # noqa: B027
+        """For `verify`: raise if the bytes at hand are not those that the host lists, and have them fetched again."""
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         buffer = bytearray(self.size - offset if size is None else size)
@@ -117,6 +130,8 @@ class LocalFile(SourceFile):
     size: int
     identity: str | None
     seen: tuple[int, ...]
+    _planned_from: dict[tuple[int, int], str] = field(default_factory=dict, repr=False)
+    """The digest of each range that `read` gave, such as a header."""
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -128,6 +143,15 @@ class LocalFile(SourceFile):
     @property
     def local_path(self) -> Path:
         return self.path
+
+    @property
+    def address(self) -> Hashable:
+        return self.path, self.seen
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        data = super().read(offset, size)
+        self._planned_from.setdefault((offset, len(data)), xxh3_64_hexdigest(data))
+        return data
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.read_runs([offset], buffer)
@@ -143,7 +167,7 @@ class LocalFile(SourceFile):
                     if not count:
                         raise self._changed()
                     rest, offset = rest[count:], offset + count
-            if stamp(os.fstat(descriptor)) != self.seen:
+            if not self._is_as_seen(os.fstat(descriptor)):
                 raise self._changed()
         finally:
             os.close(descriptor)
@@ -158,8 +182,19 @@ class LocalFile(SourceFile):
                 os.close(descriptor)
 
     def check_unchanged(self) -> None:
-        if not self.path.exists() or stamp(self.path.stat()) != self.seen:
+        if not self.path.exists() or not self._is_as_seen(status := self.path.stat()):
             raise self._changed()
+        if stamp(status) == self.seen:
+            return
+        for (offset, size), digest in list(self._planned_from.items()):
+            if xxh3_64_hexdigest(self.read(offset, size)) != digest:
+                raise self._changed()
+        raise Touched(*self._changed().args)
+
+    def _is_as_seen(self, status: os.stat_result) -> bool:
+        """But for ctime, which moves for many reasons."""
+        size, mtime, _, inode = self.seen
+        return (status.st_size, status.st_mtime_ns, status.st_ino) == (size, mtime, inode)
 
     def _changed(self) -> ConvlibError:
         return ConvlibError(f"{self.path} changed while it was being read. Run again once it is complete.")

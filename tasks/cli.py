@@ -2,7 +2,7 @@
 
 import sys
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -74,11 +74,13 @@ def convert(arguments: Sequence[str]) -> int:
         if "source" not in keys and isinstance(values, list) and len(values) > 1 and typed not in OTHER_FLAGS:
             flag = f"--{typed.replace('_', '-')}"
             raise ConvlibError(f"There is no source: {flag} took {values[-1]!r} as a value. Put SOURCE before {flag}.")
-    return _run(Recipe("", given(keys, Path.cwd()), Path.cwd()).variants(), flags.dry_run)
+    variants = Recipe("", given(keys, Path.cwd()), Path.cwd()).variants()
+    return _run(dict.fromkeys(variants, ()), flags.dry_run)
 
 
 def build(arguments: Sequence[str]) -> int:
     """Build recipes of recipes.toml in the current folder. KEY=VALUE or --key VALUE overrides any key."""
+    from convlib.tasks.chains import Chains
     from convlib.tasks.keys import Settings, declared
     from convlib.tasks.recipes import RECIPES, given, read_recipes
     from convlib.tasks.selection import Catalogue, recipe_keys
@@ -98,15 +100,20 @@ def build(arguments: Sequence[str]) -> int:
     if not names:
         raise ConvlibError(f"Name what to build: {', '.join(recipes) or 'there is no recipe yet'}.")
     catalogue = Catalogue(recipes, given(overrides, Path.cwd()))
-    return _run(list(dict.fromkeys(variant for name in names for variant in catalogue.select(name))), flags.dry_run)
+    chains = Chains(catalogue)
+    chains.add(variant for name in names for variant in catalogue.select(name))
+    chains.check_no_cycle({})
+    return _run(chains.variants, flags.dry_run)
 
 
-def _run(variants: Sequence["Variant"], dry_run: bool) -> int:
+def _run(variants: Mapping["Variant", Sequence[str]], dry_run: bool) -> int:
     if dry_run:
         from convlib.tasks.dry_run import dry_run_lines
         from convlib.tasks.run import Run
 
-        for line in dry_run_lines(Run(variants, writing=False)):
+        run = Run(variants, writing=False)
+        run.start()
+        for line in dry_run_lines(run):
             print(boundary.one_line(line))
     else:
         from convlib.tasks import api

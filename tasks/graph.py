@@ -1,149 +1,186 @@
-"""The doit tasks of a run: `convert:NAME:FILE[:PIECE]` for each piece, and `convert:NAME`, which publishes."""
+"""The doit tasks of a run. A task depends on the producers of what it reads.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+`convert:NAME:FILE[:PIECE]` stages a piece, `convert:NAME:STEP` runs a Step, and `convert:NAME` publishes.
+A variant that cannot be planned yet is one of doit's delayed tasks, which makes its real tasks when it is reached.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import Path
+from itertools import count
 from typing import Any
 
-from doit.exceptions import InvalidCommand, TaskFailed
-from doit.task import Task
+from doit.task import DelayedLoader
 
-from convlib.engine import folder
-from convlib.errors import Cancelled, ConvlibError, some
-from convlib.tasks.boundary import one_line, system_faults
-from convlib.tasks.recipes import Variant
-from convlib.tasks.run import Job, Run
-
-
-@dataclass(frozen=True)
-class Fresh:
-    """An `uptodate` check. `doit info` prints it, so its text is the reason."""
-
-    reason: Callable[[], str]
-
-    def __call__(self) -> bool:
-        return not str(self)
-
-    def __str__(self) -> str:
-        try:
-            with system_faults():
-                return self.reason()
-        except ConvlibError as error:
-            # The action meets the same fault, and reports it.
-            return one_line(error)
+from convlib.engine.output import Output
+from convlib.engine.pieces import Piece
+from convlib.engine.staleness import OutputFile
+from convlib.errors import Cancelled, ConvlibError
+from convlib.steps import Step
+from convlib.steps.base import producers
+from convlib.tasks.boundary import system_faults
+from convlib.tasks.doit_tasks import BuildTask, Fresh, StepTask, action, describe
+from convlib.tasks.job import Job
+from convlib.tasks.run import Run, log
 
 
-class BuildTask(Task):
-    """A task whose state is the receipts in its output folders."""
+class Graph:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._names: set[str] = set()
+        self._step_tasks: dict[Step, str] = {}
+        self._last_in_queue: dict[str, str] = {}
 
-    def __init__(
-        self, name: str, work: Any, folders: Sequence[Path] = (), file: str | None = None, **rest: Any
-    ) -> None:
-        self.folders, self.file = folders, file
-        # doit's capture leaves sys.stdout replaced when tasks run on threads.
-        super().__init__(name, [work] if work else None, io={"capture": False}, **rest)
+    def tasks(self) -> list[BuildTask]:
+        return [task for job in self._run.jobs for task in self._job_tasks(job)]
 
-    def forget(self) -> None:
-        for output in self.folders:
-            with as_doit_error():
-                folder.forget(output, self.file)
+    def _job_tasks(self, job: Job) -> Iterator[BuildTask]:
+        output = job.output or job.guess
+        needed = job.steps(needed=True)
+        parts = list(self._tasks_of_steps(job, needed, is_needed=True))
+        # Reports show the Steps that are done too.
+        parts += () if self._run.writing else self._tasks_of_steps(job, job.steps(needed=False), is_needed=False)
+        if output and (job.output or not self._run.writing):
+            for file in output.files:
+                parts += self._file_tasks(job, output, file)
+        elif output:
+            parts += [self._early_task(job, piece) for piece in output.pieces if piece in job.early]
+        yield from parts
 
-    def clean(self, outstream: Any, dryrun: bool) -> None:
-        for output in filter(Path.is_dir, self.folders):
-            outstream.write(f"{self.name} - removing what convlib wrote in {output / (self.file or '')}\n")
-            with as_doit_error():
-                outstream.writelines(f"{note}\n" for note in (() if dryrun else folder.clean(output, self.file)))
-
-
-@contextmanager
-def as_doit_error() -> Iterator[None]:
-    """doit prints this one exception as a line, and the others with a traceback."""
-    try:
-        with system_faults():
-            yield
-    except ConvlibError as error:
-        raise InvalidCommand(one_line(error)) from None
-
-
-def action(run: Run | None, work: Callable[[], object]) -> Callable[[], TaskFailed | None]:
-    """The first fault stops the other tasks, and is the only one reported."""
-
-    def guarded() -> TaskFailed | None:
-        try:
-            with system_faults():
-                work()
-        except Cancelled:
-            return TaskFailed("stopped", report=False)
-        except Exception as error:
-            first = not run or not run.failure
-            if run and first:
-                run.failure = error
-                run.stop()
-            if not isinstance(error, ConvlibError):
-                raise
-            return TaskFailed(one_line(error), report=first)
-        return None
-
-    return guarded
-
-
-def describe(variant: Variant) -> str:
-    return f"{variant.settings.source} to {variant.target_name}"
-
-
-def unplanned_task(variant: Variant) -> BuildTask:
-    """For `list`, `clean` and `forget`, which must work without the source."""
-    return BuildTask(f"convert:{variant.name}", None, [variant.folder], doc=describe(variant))
-
-
-def recipe_task(name: str, members: Sequence[Task], folders: Sequence[Path]) -> BuildTask:
-    """Stands for a recipe's variants, and is up to date when they all are."""
-
-    def reason() -> str:
-        stale = [task.name for task in members if not (task.uptodate and all(check() for check, *_ in task.uptodate))]
-        return f"{some(stale)} must run" if stale else ""
-
-    names = [task.name for task in members]
-    return BuildTask(name, None, folders, task_dep=names, doc=some(names), uptodate=[Fresh(reason)])
-
-
-def job_tasks(run: Run, job: Job) -> Iterator[BuildTask]:
-    output, final = job.output, f"convert:{job.variant.name}"
-    folders = [output.folder]
-    parts = [
-        BuildTask(
-            f"{final}:{_task_safe(piece.name)}",
-            action(run, partial(run.build, piece)),
-            folders,
-            piece.file.artifact.path,
-            doc=f"{sum(segment.tensor.nbytes for segment in piece.segments):,} bytes",
-            # doit allows a file only one task.
-            targets=[] if piece.label else [output.folder / piece.file.artifact.path],
-            uptodate=[Fresh(partial(getattr, piece, "reason"))],
-            subtask_of=final,
+        # Steps with no piece to wait for them come first, so that a refusal is early.
+        before = dict.fromkeys([*job.makers, *self._names_of(needed), *(task.name for task in parts)])
+        yield BuildTask(
+            job.task_name,
+            self._action(partial(self._publish, job)),
+            [job.variant.folder],
+            doc=describe(job.variant),
+            task_dep=list(before),
+            targets=[job.output.folder / path for path in job.output.closing_paths] if job.output else [],
+            uptodate=[Fresh(partial(_why_stale, job))],
+            has_subtask=True,
+            loader=DelayedLoader(partial(self._go_on, job)) if self._run.writing and not job.output else None,
         )
-        for piece in output.pieces
-    ]
-    yield from parts
-    yield BuildTask(
-        final,
-        action(run, partial(run.finish, job)),
-        folders,
-        doc=describe(job.variant),
-        task_dep=[task.name for task in parts],
-        targets=[output.folder / path for path in output.closing_paths],
-        uptodate=[Fresh(partial(_why_stale, job))],
-        has_subtask=True,
-    )
+
+    def _go_on(self, job: Job) -> Iterator[BuildTask]:
+        """doit calls this when all that the job waited for is done."""
+        run = self._run
+        try:
+            if not run.failure:
+                run.finished.update(job.makers)
+                with system_faults():
+                    run.plan_what_is_ready()
+                yield from list(self._job_tasks(job))
+                return
+            fault: Exception = Cancelled()
+        except Exception as error:
+            fault = error
+
+        def fail() -> None:
+            raise fault
+
+        yield BuildTask(job.task_name, self._action(fail))
+
+    def _tasks_of_steps(self, job: Job, steps: Iterable[Step], *, is_needed: bool) -> Iterator[BuildTask]:
+        """A Step that several variants read is one task, named after the first."""
+        for step in steps:
+            if step in self._step_tasks:
+                continue
+            name = self._step_tasks[step] = self._new_name(job, step.name)
+            before = self._names_of(step.needs)
+            if step.queue and is_needed:
+                before += [self._last_in_queue[step.queue]] if step.queue in self._last_in_queue else []
+                self._last_in_queue[step.queue] = name
+            yield StepTask(
+                name,
+                self._action(partial(self._run_step, job, step)),
+                step,
+                doc="a step",
+                task_dep=before,
+                uptodate=[Fresh(step.reason if is_needed else str)],
+                subtask_of=job.task_name,
+            )
+
+    def _file_tasks(self, job: Job, output: Output, file: OutputFile) -> list[BuildTask]:
+        tasks = [
+            self._piece_task(
+                job,
+                piece,
+                self._new_name(job, piece.name),
+                partial(self._build, piece),
+                # doit allows a file only one task.
+                targets=[] if piece.label else [output.folder / file.path],
+                uptodate=[Fresh(partial(getattr, piece, "reason"))],
+            )
+            for piece in output.pieces_by_file[file]
+        ]
+        if file.artifact.sha256:
+            digest = BuildTask(
+                self._new_name(job, f"sha256:{file.path}"),
+                self._action(lambda: self._run.workers.take_sha256(file)),
+                doc="the file's digest, for the manifest",
+                task_dep=[task.name for task in tasks],
+                uptodate=[Fresh(lambda: "" if file.sha256 else "the file is new")],
+                subtask_of=job.task_name,
+            )
+            tasks.append(digest)
+        return tasks
+
+    def _early_task(self, job: Job, piece: Piece) -> BuildTask:
+        def stage() -> None:
+            try:
+                self._build(piece)
+            except ConvlibError as error:
+                # Only the plan from the complete folder counts.
+                log.warning("Not converting yet: %s", error)
+            finally:
+                job.early.discard(piece)
+
+        return self._piece_task(job, piece, self._new_name(job, f"early:{piece.name}"), stage)
+
+    def _piece_task(self, job: Job, piece: Piece, name: str, work: Callable[[], None], **rest: Any) -> BuildTask:
+        return BuildTask(
+            name,
+            self._action(work),
+            [job.variant.folder],
+            piece.file.path,
+            doc=f"{sum(segment.tensor.nbytes for segment in piece.segments):,} bytes",
+            task_dep=self._names_of(producers(piece.leaves)),
+            subtask_of=job.task_name,
+            **rest,
+        )
+
+    def _build(self, piece: Piece) -> None:
+        self._run.workers.build(self._run.batch_of.get(piece, [piece]), self._run.advance)
+
+    def _run_step(self, job: Job, step: Step) -> None:
+        if step.reason():
+            self._run.workers.run(step)
+            job.heard += step.notes()
+        self._run.finished.add(step)
+
+    def _publish(self, job: Job) -> None:
+        with self._run.workers.working():
+            job.publish(self._run.workers.executor)
+
+    def _action(self, work: Callable[[], object]) -> Any:
+        return action(work, self._run.fail)
+
+    def _names_of(self, steps: Iterable[Step]) -> list[str]:
+        return [self._step_tasks[step] for step in steps if step in self._step_tasks]
+
+    def _new_name(self, job: Job, part: str) -> str:
+        # doit reads = as a variable and * as a wildcard.
+        stem = f"{job.task_name}:" + part.replace("%", "%25").replace("=", "%3D").replace("*", "%2A")
+        name, numbers = stem, count(2)
+        while name in self._names:
+            name = f"{stem}:{next(numbers)}"
+        self._names.add(name)
+        return name
 
 
 def _why_stale(job: Job) -> str:
-    reasons = [f"{file.artifact.path}: {file.reason(file.segments) or 'it is staged'}" for file in job.output.stale]
-    return "\n    - ".join(reasons) if reasons and not job.output.published else job.output.reason()
-
-
-def _task_safe(name: str) -> str:
-    # doit reads = as a variable and * as a wildcard.
-    return name.replace("%", "%25").replace("=", "%3D").replace("*", "%2A")
+    output = job.output
+    if not output:
+        return job.why_unknown()
+    if output.changes or not output.stale:
+        return output.reason()
+    return "\n    - ".join(f"{file.path}: {file.reason(file.segments) or 'it is staged'}" for file in output.stale)

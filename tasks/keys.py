@@ -39,7 +39,11 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=MAX_JOBS)] | None, Meta(description="threads; one a core unless set")
     ] = None
     scheduler: Annotated[str | None, Meta(description="a Dask scheduler, such as tcp://host:8786")] = None
-    force: Annotated[bool, Meta(description="replace files that convlib did not write")] = False
+    force: Annotated[bool, Meta(description="replace another model, or files that convlib did not write")] = False
+    check_disk: Annotated[bool, Meta(description="refuse a build that the free disk cannot hold")] = True
+    accept_adapter_loss: Annotated[
+        bool, Meta(description="publish even if rounding leaves under half of an adapter's change")
+    ] = False
 
 
 @dataclass(frozen=True)

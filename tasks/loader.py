@@ -1,6 +1,7 @@
 """The doit loader: a dodo.py's own tasks, and those of the recipes.toml beside it. It plans only what is selected."""
 
 import fnmatch
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -15,7 +16,9 @@ from doit.task import Task
 from convlib.engine.receipts import STATE
 from convlib.errors import ConvlibError, unknown
 from convlib.tasks import boundary
-from convlib.tasks.graph import BuildTask, action, as_doit_error, job_tasks, recipe_task, unplanned_task
+from convlib.tasks.chains import Chains
+from convlib.tasks.doit_tasks import BuildTask, action, as_doit_error, recipe_task, unplanned_task
+from convlib.tasks.graph import Graph
 from convlib.tasks.keys import Given, Settings, declared
 from convlib.tasks.recipes import RECIPES, Recipe, Variant, given, read_recipes
 from convlib.tasks.reporter import Reporter
@@ -23,6 +26,8 @@ from convlib.tasks.run import Run
 from convlib.tasks.selection import Catalogue, recipe_keys
 
 VERBS = ("convert", "inspect", "verify")
+# These must work without the source.
+UNPLANNED = ("clean", "forget")
 
 
 class RecipeLoader(DodoTaskLoader):
@@ -51,33 +56,28 @@ class RecipeLoader(DodoTaskLoader):
     def _recipe_tasks(self, cmd: Any, own: Sequence[Task]) -> list[Task]:
         command, selected = cmd.get_name(), list(cmd.sel_tasks or ())
         recipes = read_recipes(Path.cwd() / RECIPES)
-        if (
-            not selected
-            and not own
-            and (cmd.execute_tasks or command == "forget")
-            and not self._options.get("forget_all")
-        ):
+        needs_a_name = cmd.execute_tasks or (command == "forget" and not self._options.get("forget_all"))
+        if needs_a_name and not selected and not own:
             raise ConvlibError(
                 f"Name a task, such as convert:{next(iter(recipes), 'NAME')}. `doit list` shows them all."
             )
         _check_names(command, selected, recipes, own)
         catalogue = Catalogue(recipes, self._overrides(recipes, own))
-        wanted = _wanted(selected, own)
-        # Other tasks of dodo.py may depend on recipes, and doit wants every dependency to exist.
-        needed = [name for task in own for name in (*task.task_dep, *task.setup_tasks) if _is_ours(name)]
         everything = not selected and not cmd.execute_tasks
-        names = [f"{verb}:{recipe}" for recipe in recipes for verb in VERBS] if everything else [*wanted, *needed]
-
-        planned = [each for name in wanted if _needs_plan(command, name) for each in catalogue.select(_subject(name))]
-        if cmd.execute_tasks and planned:
-            # Planning may wait for a source.
+        chains = Chains(catalogue, {_absolute(target): task.name for task in own for target in task.targets})
+        wanted = [] if everything else _follow(command, selected, own, catalogue, chains)
+        if cmd.execute_tasks and chains.variants:
+            # Planning may take a while.
             boundary.own_the_process()
-        run = Run([] if everything else list(dict.fromkeys(planned)), writing=cmd.execute_tasks)
+        run = _start_run(chains, own, writing=cmd.execute_tasks)
         if cmd.execute_tasks:
             self._begin(run)
-        tasks: dict[str, Task] = {task.name: task for job in run.jobs for task in job_tasks(run, job)}
+        tasks: dict[str, Task] = {task.name: task for task in Graph(run).tasks()}
         if everything and command == "list" and (self._options["subtasks"] or self._options["status"]):
-            tasks |= {task.name: task for task in _tasks_at_hand(catalogue)}
+            tasks |= {task.name: task for task in _tasks_at_hand(catalogue, chains.targets, own)}
+        # Other tasks of dodo.py may depend on recipes, and doit wants every dependency to exist.
+        needed = [name for task in own for name in (*task.task_dep, *task.setup_tasks) if _is_ours(name)]
+        names = [f"{verb}:{recipe}" for recipe in recipes for verb in VERBS] if everything else [*wanted, *needed]
         for name in names:
             for task in _named_tasks(catalogue, name, tasks):
                 tasks.setdefault(task.name, task)
@@ -135,31 +135,72 @@ def _subject(name: str) -> str:
     return name.split(":")[1]
 
 
-def _needs_plan(command: str, name: str) -> bool:
-    return name.startswith("convert:") and (command not in ("clean", "forget") or name.count(":") > 1)
+def _needs_plan(command: str, name: str, own: Mapping[str, Task]) -> bool:
+    names_a_part = name.count(":") > 1
+    return name.startswith("convert:") and name not in own and (command not in UNPLANNED or names_a_part)
 
 
-def _wanted(selected: Sequence[str], own: Sequence[Task]) -> list[str]:
-    """Our tasks among the selected ones and all that those depend on."""
+def _follow(
+    command: str, selected: Sequence[str], own: Sequence[Task], catalogue: Catalogue, chains: Chains
+) -> list[str]:
+    """Add to `chains` every variant that the selected tasks need, and return our tasks among all that they reach."""
     tasks = {task.name: task for task in own}
+    by_target = {str(target): task.name for task in own for target in task.targets}
+    needs: dict[str, list[str]] = {}
     reached = list(selected or tasks)
+    chains.add(
+        each for name in reached if _needs_plan(command, name, tasks) for each in catalogue.select(_subject(name))
+    )
     for name in reached:
+        if _needs_plan(command, name, tasks):
+            variants = catalogue.select(_subject(name))
+            chains.add(variants)
+            members = [f"convert:{variant.name}" for variant in variants]
+            needs[name] = [member for member in members if member != name]
         for task in (tasks[match] for match in fnmatch.filter(tasks, name)):
-            reached += [other for other in (*task.task_dep, *task.setup_tasks, *task.wild_dep) if other not in reached]
+            if command not in UNPLANNED:
+                makers = (maker for path in task.file_dep for maker in chains.recipe_makers(_absolute(path)))
+                task.task_dep += {f"convert:{maker.name}" for maker in makers}.difference(task.task_dep)
+            implicit = [by_target[path] for path in task.file_dep if path in by_target]
+            needs[task.name] = [*task.task_dep, *task.setup_tasks, *task.wild_dep, *implicit]
+            reached += [other for other in needs[task.name] if other not in reached]
+        makers_of_inputs = {maker for makers in chains.variants.values() for maker in makers if maker in tasks}
+        reached += makers_of_inputs.difference(reached)
+    chains.check_no_cycle(needs)
     return [name for name in reached if _is_ours(name) and name not in tasks]
 
 
-def _tasks_at_hand(catalogue: Catalogue) -> Iterator[Task]:
-    """The pieces of each variant that has a local source or has been started. The rest would need the network."""
-    for variant in (each for recipe in catalogue.recipes for each in catalogue.variants(recipe)):
+def _absolute(path: str | Path) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def _start_run(chains: Chains, own: Sequence[Task], *, writing: bool) -> Run:
+    run = Run(chains.variants, writing=writing)
+    if not writing:
+        # Only running a user's task tells whether it is stale, so a report goes by what it made last.
+        run.finished.update(task.name for task in own if all(map(os.path.exists, task.targets)))
+    run.start()
+    return run
+
+
+def _tasks_at_hand(catalogue: Catalogue, targets: Mapping[Path, str], own: Sequence[Task]) -> Iterator[Task]:
+    """The tasks of each variant that has a local source or has been started. The rest would need the network."""
+
+    def is_at_hand(variant: Variant) -> bool:
         source = variant.settings.source.path
-        if (variant.folder / STATE).is_dir() or (source and source.exists() and not variant.settings.wait):
-            try:
-                run = Run([variant], writing=False)
-            except ConvlibError as error:
-                print(f"convert:{variant.name} cannot be planned: {boundary.one_line(error)}", file=sys.stderr)
-            else:
-                yield from job_tasks(run, run.jobs[0])
+        return (variant.folder / STATE).is_dir() or bool(source and source.exists() and not variant.settings.wait)
+
+    for variant in (each for recipe in catalogue.recipes for each in catalogue.variants(recipe)):
+        name = f"convert:{variant.name}"
+        try:
+            if is_at_hand(variant):
+                chains = Chains(catalogue, targets)
+                chains.add([variant])
+                chains.check_no_cycle({})
+                tasks = Graph(_start_run(chains, own, writing=False)).tasks()
+                yield from (task for task in tasks if name in (task.name, task.subtask_of))
+        except ConvlibError as error:
+            print(f"{name} cannot be planned: {boundary.one_line(error)}", file=sys.stderr)
 
 
 def _named_tasks(catalogue: Catalogue, name: str, tasks: Mapping[str, Task]) -> Iterator[Task]:
@@ -170,15 +211,13 @@ def _named_tasks(catalogue: Catalogue, name: str, tasks: Mapping[str, Task]) -> 
         for title, variant in (
             {each.name: each for each in variants} if "*" in subject else {subject: variants[0]}
         ).items():
-            yield BuildTask(f"inspect:{title}", action(None, partial(_inspect, variant)), doc="describe the source")
+            yield BuildTask(f"inspect:{title}", action(partial(_inspect, variant)), doc="describe the source")
         return
     for variant in variants:
         if verb == "convert":
             yield unplanned_task(variant)
         else:
-            yield BuildTask(
-                f"verify:{variant.name}", action(None, partial(_verify, variant)), doc="check the built files"
-            )
+            yield BuildTask(f"verify:{variant.name}", action(partial(_verify, variant)), doc="check the built files")
     members = [f"{verb}:{variant.name}" for variant in variants]
     if f"{verb}:{subject}" not in members and "*" not in subject:
         folders = [variant.folder for variant in variants] if verb == "convert" else []

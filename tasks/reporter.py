@@ -10,9 +10,11 @@ from typing import Any, TextIO
 from doit.reporter import ConsoleReporter
 from doit.task import Task
 
+from convlib.engine.output import Changes
 from convlib.tasks import boundary
-from convlib.tasks.graph import BuildTask
-from convlib.tasks.run import Job, Run
+from convlib.tasks.doit_tasks import BuildTask, StepTask
+from convlib.tasks.job import Job
+from convlib.tasks.run import Run
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,18 @@ class Result:
     notes: list[str]
     usage: str
     """The command that runs the model, if there is one."""
+    replaced: list[str]
+    """The files of weights, and any that `force` let go, that gave way to new ones of the same name."""
+    removed: list[str]
 
 
 def result_of(job: Job) -> Result:
     output = job.output
-    paths = [*(file.artifact.path for file in output.files), *output.closing_paths]
+    assert output
+    changes = output.changes or Changes()
+    reused = [path for path in output.paths if path not in changes.built]
     usage = output.plan.usage.replace("{output}", shlex.quote(shown(output.folder)))
-    return Result(output.folder, output.built, [path for path in paths if path not in output.built], job.notes, usage)
+    return Result(output.folder, changes.built, reused, job.notes(), usage, changes.replaced, changes.removed)
 
 
 def shown(path: Path) -> str:
@@ -63,18 +70,17 @@ class Reporter(ConsoleReporter):
         self._bar: Any = None
 
     def initialize(self, tasks: Any, selected_tasks: Any) -> None:
-        total = sum(piece.pending_bytes for piece in self.run.pending) if self.run else 0
-        if self.run and total and self.outstream.isatty():
-            self._start_bar(self.run, total)
+        if self.run and self.outstream.isatty() and not all(job.is_finished for job in self.run.jobs):
+            self._start_bar(self.run)
 
-    def _start_bar(self, run: Run, total: int) -> None:
+    def _start_bar(self, run: Run) -> None:
         from rich import console, progress
 
         columns = (progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn())
         terminal = console.Console(file=self.outstream)
         self._bar = progress.Progress(*columns, progress.TimeRemainingColumn(), console=terminal, transient=True)
-        row = self._bar.add_task("", total=total)
-        run.advance = lambda size: self._bar.advance(row, size)
+        row = self._bar.add_task("", total=run.bytes_to_build or None)
+        run.advance = lambda size: self._bar.update(row, advance=size, total=run.bytes_to_build)
         boundary.before_exit.append(lambda: print("\x1b[?25h", file=sys.__stderr__))
         self._bar.start()
 
@@ -87,8 +93,12 @@ class Reporter(ConsoleReporter):
             super().skip_uptodate(task)
 
     def add_success(self, task: Task) -> None:
-        if isinstance(task, BuildTask) and task.file and not self._bar:
+        if self._bar or not isinstance(task, BuildTask):
+            return
+        if task.file:
             self._say(f"done {task.name} ({task.doc})")
+        elif isinstance(task, StepTask):
+            self._say(f"done {task.name}")
 
     def add_failure(self, task: Task, fail: Any) -> None:
         if self._quiet_failures:
@@ -110,15 +120,19 @@ class Reporter(ConsoleReporter):
             print(f"ERROR: {message}", file=sys.stderr)
 
     def _summarize(self, job: Job) -> None:
-        if not job.output.published and job.output.stale:
+        if not job.output or not job.is_finished:
             return
         result, took = result_of(job), time.monotonic() - self._started
         size = amount(sum(file.size for file in job.output.files))
         if result.built:
             counts = f"built {files(len(result.built))}, reused {len(result.reused)}"
             self._say(f"{shown(result.output)}: {counts}; {size} in all, {took:.1f} s")
-        elif not job.output.reason():
+        else:
             self._say(f"{shown(result.output)}: up to date; reused {files(len(result.reused))}, {size}")
+        left = sorted(job.output.siblings)
+        for title, paths in (("Replaced", result.replaced), ("Removed", result.removed), ("Also in the folder", left)):
+            if paths:
+                self._say(f"  {title}: {', '.join(paths)}")
         for note in result.notes:
             self._say(labelled(note))
         if result.usage:

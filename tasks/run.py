@@ -1,233 +1,212 @@
-"""One run: the selected variants, their locks and executors, and the work that doit's tasks do."""
+"""One run: its jobs, their locks, and the workers that they share. Jobs are planned as soon as they can be."""
 
+import contextlib
+import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from threading import Condition, Event, Lock, Semaphore
 
 from convlib.engine import guards
 from convlib.engine.executor import Executor
 from convlib.engine.folder import locked
 from convlib.engine.groups import group_segments
-from convlib.engine.local import LocalExecutor
+from convlib.engine.local import LocalExecutor, step_memory
 from convlib.engine.memory import tile_budget
 from convlib.engine.output import Output
-from convlib.engine.pieces import Piece, build_pieces
-from convlib.engine.staleness import Staleness
-from convlib.errors import Cancelled, ConvlibError
-from convlib.files import SourceFile
-from convlib.model import Model
-from convlib.steps.base import complete, producers
-from convlib.tasks.keys import Settings
-from convlib.tasks.planning import Planner, public_recipe, save_local_recipe
+from convlib.engine.pieces import Piece, batches
+from convlib.engine.staleness import Comparison
+from convlib.engine.workers import Workers
+from convlib.errors import ConvlibError
+from convlib.steps import Computation, Step
+from convlib.steps.awaiting import guessed
+from convlib.tasks.job import Job
+from convlib.tasks.planning import Planned, Planner
 from convlib.tasks.recipes import Variant
+from convlib.tensor.stored import Stored
 
-# Tasks beyond the executor's own number wait for their sources, so a late shard holds up no other.
-WAITING_TASKS = 5
+# Threads beyond the executor's own number run downloads, or wait for room, so that neither holds up the other.
+SPARE_THREADS = 16
 
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    variant: Variant
-    model: Model
-    output: Output
-
-    @cached_property
-    def notes(self) -> list[str]:
-        notes = [*self.model.notes, *self.output.notes]
-        # The sample reads weights, so it waits until the build has brought them here.
-        if self.model.adapters and all(file.at_hand for file in self.model.weight_files):
-            from convlib.passes.adapters.survival import survival_notes
-
-            notes += survival_notes(self.model, self.output.plan)
-        return list(dict.fromkeys(notes))
-
-
-@dataclass(eq=False)
-class _Twins:
-    """Pieces of several variants that read the same tensors. The first of their tasks builds them all."""
-
-    pieces: list[Piece] = field(default_factory=list)
-    lock: Lock = field(default_factory=Lock)
+log = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(self, variants: Sequence[Variant], *, writing: bool, guess: Model | None = None) -> None:
-        """Plan and survey. A run that is `writing` also takes the locks, and refuses what cannot end well."""
-        self.advance: Callable[[int], None] = lambda size: None
+    """A run that is `writing` takes the locks, and refuses what cannot end well."""
+
+    def __init__(self, variants: Mapping[Variant, Sequence[str]], *, writing: bool) -> None:
+        """Each variant comes with the tasks that make its inputs."""
+        self.jobs = [Job(variant, makers) for variant, makers in variants.items()]
+        self.writing = writing
         self.failure: BaseException | None = None
-        self._held = ExitStack()
-        self._stopped = Event()
-        self._busy = 0
-        self._idle = Condition()
-        self._executor: Executor | None = None
-        self._twins: dict[Piece, _Twins] = {}
-        _check_distinct(variants)
-        if writing and not guess:
-            _build_while_waiting(variants)
-        try:
-            self.jobs = self._survey(variants, writing, Planner(waits=writing, guess=guess))
-            if writing and self.jobs:
-                self._prepare()
-        except BaseException:
-            self.close()
-            raise
-
-    @property
-    def threads(self) -> int:
-        """How many tasks should run at once."""
-        return self._executor.parallel + WAITING_TASKS if self._executor else 1
-
-    @property
-    def pending(self) -> list[Piece]:
-        return [piece for job in self.jobs for piece in job.output.pieces if piece.pending]
-
-    @property
-    def sources(self) -> list[SourceFile]:
-        """The files that the pending pieces read, in the order of their first use."""
-        return list(dict.fromkeys(leaf.file for piece in self.pending for leaf in piece.leaves))
-
-    @property
-    def downloads(self) -> Counter[Path]:
-        """The bytes still to download, by the folder that they go to."""
-        return sum(
-            (Counter(f.producer.disk_needed) for f in self.sources if f.producer and f.producer.reason()),
-            Counter[Path](),
-        )
+        self.finished: set[str | Step] = set()
+        """The Steps that have run, and the tasks of others that are done."""
+        self.batch_of: dict[Piece, list[Piece]] = {}
+        self.bytes_to_build = 0
+        self.advance: Callable[[int], None] = lambda size: None
+        self._planner = Planner(waits=writing)
+        self._digests: dict[Stored, str] = {}
+        self._locked: set[Job] = set()
+        self._held = contextlib.ExitStack()
 
     @property
     def memory(self) -> int:
         """One process runs every recipe, so the lowest cap holds."""
         return min(job.variant.settings.memory for job in self.jobs)
 
-    def largest_tile(self) -> int:
-        """The most memory that one tile takes. Raises if that cannot fit under the cap."""
-        budget = tile_budget(self.memory)
-        orders = ([piece.write(segment) for segment in piece.pending] for piece in self.pending)
-        return max((group.weight for writes in orders for group in group_segments(writes, budget)), default=0)
+    @property
+    def threads(self) -> int:
+        """How many tasks should run at once."""
+        if all(job.is_finished for job in self.jobs):
+            return 1
+        return self.workers.executor.parallel + SPARE_THREADS
 
-    def check(self) -> None:
+    @cached_property
+    def workers(self) -> Workers:
+        return Workers(self._start_executor())
+
+    def start(self) -> None:
+        try:
+            _check_distinct([job.variant for job in self.jobs])
+            for job in self.jobs:
+                tile_budget(job.variant.settings.memory)
+            self.plan_what_is_ready()
+        except BaseException:
+            self.close()
+            raise
+
+    def plan_what_is_ready(self) -> None:
+        """Take each job as far as it can go. Jobs that go on together can share their reads."""
+        while ready := [job for job in self.jobs if self._is_ready(job)]:
+            for job in ready:
+                job.plan(self._planner)
+            for job in ready:
+                self._examine(job)
+            if self.writing:
+                self.check(ready)
+                self._prepare(ready)
+
+    def check(self, jobs: Sequence[Job]) -> None:
         """Raise what a build would refuse before writing."""
-        for job in self.jobs:
-            guards.refuse_foreign(job.output.folder, job.output.foreign, job.variant.settings.force)
-        self.largest_tile()
-        guards.check_room(self.downloads, "Make room, or set `stream` to keep no copy of the source.")
-        guards.check_room({**self.downloads, **{job.output.folder: job.output.disk_needed for job in self.jobs}})
+        for job in jobs:
+            if job.output:
+                job.check(job.output)
+        self.largest_work(jobs)
+        checked = [job for job in jobs if job.variant.settings.check_disk]
+        for_steps = disk_for_steps(checked)
+        for_outputs = {job.output.folder: job.output.disk_needed for job in checked if job.output}
+        guards.check_room(for_steps, "Make room, or set `stream` to keep no copy of a Hub source.")
+        guards.check_room({**for_steps, **for_outputs})
 
-    def build(self, piece: Piece) -> None:
-        twins = self._twins.get(piece, _Twins())
-        with self._working(), twins.lock:
-            if not piece.pending or not self._executor:
-                return
-            pieces = [twin for twin in twins.pieces if twin.pending]
-            for step in producers(leaf for twin in pieces for leaf in twin.leaves):
-                complete(step)
-            with self._slots:
-                if self._stopped.is_set():
-                    raise Cancelled
-                build_pieces(pieces, self._executor, self.advance)
+    def largest_work(self, jobs: Sequence[Job]) -> int:
+        """The most memory that one tile or Step takes. Raises if that cannot fit under the cap."""
+        budget = tile_budget(self.memory)
+        sizes = [0]
+        for job in jobs:
+            sizes += [step_memory(step, budget) for step in job.steps(needed=True) if isinstance(step, Computation)]
+            for piece in job.output.pieces if job.output else ():
+                sizes += [group.weight for group in group_segments(piece.to_compute, budget)]
+        return max(sizes)
 
-    def finish(self, job: Job) -> None:
-        with self._working():
-            for step in job.output.plan.steps if job.output.stale else ():
-                complete(step)
-                job.output.notes += step.notes()
-            job.output.finish()
-            save_local_recipe(job.variant, job.model)
-
-    def stop(self) -> None:
-        self._stopped.set()
-        if self._executor:
-            self._executor.cancelled.set()
+    def fail(self, error: BaseException) -> bool:
+        """Stop the other tasks. Returns whether this is the first fault, which is the only one reported."""
+        if self.failure:
+            return False
+        self.failure = error
+        if "workers" in vars(self):
+            self.workers.stop()
+        return True
 
     def close(self) -> None:
         """Stop, and give up the locks once nothing writes any more."""
-        self.stop()
-        with self._idle:
-            self._idle.wait_for(lambda: not self._busy)
+        if "workers" in vars(self):
+            self.workers.close()
         self._held.close()
 
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._idle:
-            if self._stopped.is_set():
-                raise Cancelled
-            self._busy += 1
+    def _is_ready(self, job: Job) -> bool:
+        if job.output or job.early:
+            return False
+        done = self.finished | {
+            other.task_name for other in self.jobs if other.task_name in job.makers and other.is_finished
+        }
+        return done.issuperset(job.makers) and all(step in done or not step.reason() for step in job.awaited)
+
+    def _examine(self, job: Job) -> None:
+        if isinstance(job.planned, Planned):
+            output = self._compare(job, job.planned)
+            if output.undecided:
+                job.awaited = output.undecided
+                job.guess = None if self.writing else output
+            else:
+                job.output = output
+        elif not self.writing or any(step.idle for step in job.awaited):
+            self._guess(job)
+
+    def _guess(self, job: Job) -> None:
         try:
-            yield
-        finally:
-            with self._idle:
-                self._busy -= 1
-                self._idle.notify_all()
+            likely = guessed(job.planned)
+            job.guess = likely and self._compare(job, likely)
+            if job.guess and self.writing:
+                job.check(job.guess)
+        except ConvlibError as error:
+            job.guess = None
+            if not self.writing:
+                raise
+            log.warning("Not converting yet: %s", error)
 
-    def _survey(self, variants: Sequence[Variant], writing: bool, planner: Planner) -> list[Job]:
-        survey = Staleness()
-        for variant in variants:
-            tile_budget(variant.settings.memory)
-        plans = [planner.plan(variant) for variant in variants]
-        for variant in variants if writing else ():
-            self._held.enter_context(locked(variant.folder))
-        return [
-            Job(variant, model, Output(variant.folder, plan, public_recipe(variant, model), survey))
-            for variant, (model, plan) in zip(variants, plans, strict=True)
-        ]
+    def _compare(self, job: Job, planned: Planned) -> Output:
+        if self.writing and job not in self._locked:
+            self._held.enter_context(locked(job.variant.folder))
+            self._locked.add(job)
+        return job.examine(planned, Comparison(self._digests))
 
-    def _prepare(self) -> None:
-        self.check()
-        for job in self.jobs:
-            job.output.prepare()
-        by_reads: dict[Hashable, _Twins] = {}
-        for job in self.jobs:
-            taken: set[Hashable] = set()
-            for piece in job.output.pieces:
-                reads = frozenset(leaf for segment in piece.segments for leaf in segment.tensor.leaves)
-                key = reads if reads and reads not in taken else piece
-                taken.add(key)
-                self._twins[piece] = by_reads.setdefault(key, _Twins())
-                self._twins[piece].pieces.append(piece)
-        if self.pending:
-            self._executor = self._start_executor([job.variant.settings for job in self.jobs])
-            self._slots = Semaphore(self._executor.parallel)
+    def _prepare(self, jobs: Sequence[Job]) -> None:
+        if not all(job.is_finished for job in jobs):
+            # A cluster that cannot be reached is refused before anything is staged.
+            self.workers.executor.check([])
+        pieces: list[Piece] = []
+        for job in jobs:
+            if job.output:
+                job.output.prepare()
+                pieces += [piece for piece in job.output.pieces if piece.pending]
+            elif job.guess:
+                job.guess.prepare()
+                early = [piece for piece in job.guess.pieces if piece.pending and piece.can_be_built]
+                job.early, pieces = set(early), pieces + early
+            if job.is_finished:
+                with contextlib.suppress(OSError):
+                    job.save_records()
+        for batch in batches(pieces):
+            self.batch_of |= dict.fromkeys(batch, batch)
+        self.bytes_to_build += sum(piece.pending_bytes for piece in pieces)
+        if pieces:
+            sources = {leaf.file.local_path for piece in pieces for leaf in piece.leaves}
+            self.workers.executor.check(sorted({piece.file.staged for piece in pieces} | set(filter(None, sources))))
 
-    def _start_executor(self, settings: Sequence[Settings]) -> Executor:
+    def _start_executor(self) -> Executor:
+        settings = [job.variant.settings for job in self.jobs]
         if len(schedulers := {each.scheduler for each in settings}) > 1:
             raise ConvlibError("The selected recipes name different schedulers. Build them one at a time.")
-        if not (scheduler := schedulers.pop()):
-            local = LocalExecutor(self.memory, min((each.jobs for each in settings if each.jobs), default=None))
-            self._held.callback(local.close)
-            return local
-        from convlib.engine.cluster import ClusterExecutor
+        if scheduler := schedulers.pop():
+            from convlib.engine.cluster import ClusterExecutor
 
-        cluster = ClusterExecutor(scheduler, self.memory)
-        self._held.callback(cluster.close)
-        sources = {leaf.file.local_path for piece in self.pending for leaf in piece.leaves}
-        cluster.check(sorted({piece.file.staged for piece in self.pending} | {path for path in sources if path}))
-        return cluster
+            return ClusterExecutor(scheduler, self.memory)
+        return LocalExecutor(self.memory, min((each.jobs for each in settings if each.jobs), default=None))
 
 
-def _build_while_waiting(variants: Sequence[Variant]) -> None:
-    """Stage the pieces whose shards have arrived. Only the run that plans from the complete folder publishes."""
-    for path in dict.fromkeys(filter(None, (each.settings.source.path for each in variants if each.settings.wait))):
-        from convlib.sources.waiting import Absent, arrivals, log
-
-        readers = [variant for variant in variants if variant.settings.source.path == path]
-        for guess in arrivals(path):
-            try:
-                with closing(Run(readers, writing=True, guess=guess)) as run:
-                    for piece in run.pending:
-                        if not any(isinstance(leaf.file, Absent) for leaf in piece.leaves):
-                            run.build(piece)
-            except ConvlibError as error:
-                log.warning("Not converting yet: %s", error)
+def disk_for_steps(jobs: Iterable[Job]) -> Counter[Path]:
+    """The bytes that downloads and other Steps will still write, by the folder that they go to."""
+    total: Counter[Path] = Counter()
+    for step in {step for job in jobs for step in job.steps(needed=True)}:
+        total.update(step.disk_needed)
+    return +total
 
 
 def _check_distinct(variants: Sequence[Variant]) -> None:
-    names: dict[Path, str] = {}
+    names: dict[str, str] = {}
     for variant in variants:
-        if (other := names.setdefault(variant.folder.resolve(), variant.name)) != variant.name:
+        other = names.setdefault(guards.folded(str(variant.folder.resolve())), variant.name)
+        if other != variant.name:
             raise ConvlibError(
                 f"{other} and {variant.name} would both go to {variant.folder}. Put {{variant}} in `output`."
             )

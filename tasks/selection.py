@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from convlib.errors import ConvlibError, unknown
 from convlib.tasks.keys import Given, Key, declared
 from convlib.tasks.recipes import RECIPES, Recipe, Variant
+
+RUN_KEYS = ("memory", "jobs", "scheduler", "check_disk")
 
 
 class Catalogue:
@@ -24,6 +27,13 @@ class Catalogue:
             except ConvlibError as error:
                 raise ConvlibError(f"In the recipe {recipe}: {error}") from None
         return self._variants[recipe]
+
+    def candidate_makers(self, path: Path) -> list[Variant]:
+        """The variants whose outputs may hold a path. Of the overrides, only those that shape the run apply."""
+        overrides = {key: value for key, value in self._overrides.items() if key in RUN_KEYS}
+        plain = Catalogue(self.recipes, overrides)
+        names = [name for name, recipe in self.recipes.items() if recipe.may_make(path.resolve())]
+        return [variant for name in names for variant in plain.variants(name)]
 
     def select(self, name: str) -> list[Variant]:
         if not self.recipes:

@@ -1,22 +1,25 @@
 """`convlib verify` and `doit verify:NAME`: check an output, say what was found, and have the next build repair it."""
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 
 from convlib.artifact import Plan
+from convlib.engine.folder import forget
 from convlib.engine.memory import DEFAULT_MEMORY, tile_budget
-from convlib.engine.provenance import PROVENANCE, Provenance, read_provenance
+from convlib.engine.provenance import PROVENANCE, FileRecord, Provenance, read_provenance
 from convlib.engine.receipts import distrust
-from convlib.errors import ConvlibError
+from convlib.errors import ConvlibError, some
 from convlib.model import Model
 from convlib.passes.adapters.survival import survival
 from convlib.reports.verify import page, terminal
 from convlib.reports.verify.comparing import compare, entries
 from convlib.reports.verify.integrity import check_integrity
 from convlib.reports.verify.report import Adapter, Fault, Report, totals
-from convlib.tasks.planning import replan
+from convlib.steps.base import producers, with_needs
+from convlib.tasks.replanning import replan
 
 
 def verify(
@@ -59,7 +62,13 @@ def _examine(folder: Path, provenance: Provenance, source: str | None, budget: i
     try:
         if planned := replan(folder, source):
             model, plan = planned
-            weights, differences = compare(folder, provenance.files, plan, integrity.damaged, budget)
+            own = _without_siblings(provenance.files, plan)
+            compared_weights, differences = compare(folder, own, plan, integrity.damaged, budget)
+            weights = [*compared_weights, *(weight for weight in weights if weight.file not in own)]
+            if others := provenance.files.keys() - own.keys():
+                notes.append(f"Other variants, so checked against their digests alone: {some(sorted(others))}.")
+            if differences:
+                _compute_again(folder, plan, {name for fault in differences for name in fault.tensors})
             faults, compared = faults + differences, True
             # The shares are taken from the plan's tensors, which are the output's only if nothing differs.
             adapters = [] if differences else _adapters(model, plan)
@@ -73,9 +82,27 @@ def _examine(folder: Path, provenance: Provenance, source: str | None, budget: i
     return Report(not faults, *identity, compared, faults, notes, adapters, totals(weights), sizes, weights)
 
 
+def _without_siblings(records: Mapping[str, FileRecord], plan: Plan) -> dict[str, FileRecord]:
+    planned = {artifact.path for artifact in plan.artifacts}
+    if planned.isdisjoint(records):
+        return dict(records)
+    return {path: record for path, record in records.items() if path in planned or not plan.is_sibling(path)}
+
+
+def _compute_again(folder: Path, plan: Plan, weights: set[str]) -> None:
+    """A garbled download leaves receipts that look current. Drop them, so that the next build mends the weights."""
+    modules = {name.rpartition(".")[0] for name in weights}
+    slots = (slot for artifact in plan.artifacts for slot in artifact.slots if slot.name in weights)
+    for step in with_needs(producers(leaf for slot in slots for leaf in slot.tensor.leaves), pending=False):
+        step.forget()
+    # On a read-only disk, or during a build, the report still matters.
+    with contextlib.suppress(OSError, ConvlibError):
+        forget(folder, lambda _, record: bool(record.name) and record.name.rpartition(".")[0] in modules)
+
+
 def _adapters(model: Model, plan: Plan) -> list[Adapter]:
     tensors = [slot.tensor for artifact in plan.artifacts for slot in artifact.slots]
-    shares = survival(model, tensors, samples=None) if model.adapters else []
+    shares = survival(model, tensors) if model.adapters else []
     return [Adapter(share.adapter, share.share, share.lost, str(share)) for share in shares]
 
 

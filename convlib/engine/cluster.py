@@ -17,11 +17,12 @@ from uuid import uuid4
 from convlib.engine import worker
 from convlib.engine.executor import Digests
 from convlib.engine.groups import group_segments
-from convlib.engine.local import LocalExecutor
+from convlib.engine.local import LocalExecutor, step_memory
 from convlib.engine.memory import tile_budget
 from convlib.engine.segments import Segment
 from convlib.errors import Cancelled, ConvlibError
 from convlib.files import LocalFile
+from convlib.steps import Computation
 from convlib.tensor.stored import Stored
 
 CONNECT_SECONDS = 3
@@ -100,12 +101,26 @@ class ClusterExecutor:
             for leftover in prefix.parent.glob(f"{prefix.name}.*"):
                 leftover.unlink(missing_ok=True)
 
+    def compute(self, step: Computation) -> bytes:
+        import cloudpickle
+
+        step_memory(step, tile_budget(self._memory))
+        self.check([path for file in {leaf.file for leaf in step.leaves} if (path := file.local_path)])
+        with self._one_line():
+            future = self._call(worker.compute_step, cloudpickle.dumps(step))
+        try:
+            (finished,) = self._as_finished([future])
+            with self._one_line():
+                return finished.result()
+        finally:
+            future.release()
+
     def close(self) -> None:
         self._local.close()
         self._client.close()
 
     def _batches(self, segments: Sequence[Segment]) -> Iterator[list[Segment]]:
-        """Enough batches for one piece to fill the cluster. Writes that share a read stay together."""
+        """Enough batches for one piece to fill the cluster. Segments that share a read stay together."""
         groups = group_segments(segments, tile_budget(self._memory))
         sizes = [max(segment.tensor.work for segment in group.segments) for group in groups]
         limit = min(LARGEST_BATCH, max(SMALLEST_BATCH, sum(sizes) // (4 * self._threads)))
@@ -124,9 +139,11 @@ class ClusterExecutor:
 
         # As bytes, so that the worker compares versions before it unpickles, and is not told the staged files.
         order = cloudpickle.dumps([replace(segment, file=prefix) for segment in batch])
-        return self._client.submit(
-            worker.compute, worker.code_version(), order, prefix, self._memory, key=f"convlib-{uuid4().hex}"
-        )
+        return self._call(worker.compute, order, prefix)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        key = f"convlib-{uuid4().hex}"
+        return self._client.submit(function, worker.code_version(), *arguments, self._memory, key=key)
 
     def _as_finished(self, futures: Sequence[Any]) -> Iterator[Any]:
         finished: SimpleQueue[Any] = SimpleQueue()
@@ -156,7 +173,7 @@ class ClusterExecutor:
             for segment, offset in zip(batch, worker.offsets(batch), strict=True)
         ]
         for segment, sent, moved in zip(batch, written, self._local.run(copies, advance), strict=True):
-            if moved.digest != sent.digest:
+            if moved.output != sent.output:
                 raise ConvlibError(f"{segment.name} changed on its way from a worker. Check the shared file system.")
         private.unlink()
 

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from convlib.engine import receipts
 from convlib.engine.existing import ExistingFile, published_files, staging_folder
-from convlib.engine.receipts import STATE, Receipt
+from convlib.engine.receipts import STATE, Receipt, SegmentRecord, state_files
 from convlib.errors import ConvlibError
 
 
@@ -39,16 +39,16 @@ def locked(folder: Path) -> Iterator[None]:
                     empty.rmdir()
 
 
-def retire(folder: Path, path: str, holding: ExistingFile) -> str | None:
+def retire(folder: Path, path: str, existing: ExistingFile) -> str | None:
     """Take a file of ours out of the folder. One that someone changed is kept, and the note returned says where."""
-    if holding.disposable:
-        holding.file.unlink(missing_ok=True)
+    if existing.disposable:
+        existing.file.unlink(missing_ok=True)
         return None
     # The number also keeps loaders from taking it for weights.
     names = (folder / STATE / "kept" / f"{path}.{number}" for number in count(1))
     kept = next(name for name in names if not os.path.lexists(name))
     kept.parent.mkdir(parents=True, exist_ok=True)
-    holding.file.rename(kept)
+    existing.file.rename(kept)
     return f"{path} had changed since it was built. That version is now {kept}."
 
 
@@ -60,11 +60,15 @@ def disown(folder: Path, path: str) -> None:
             (folder / path).parent.rmdir()
 
 
-def adopt(folder: Path, holdings: dict[str, ExistingFile]) -> None:
+def adopt(folder: Path, files: dict[str, ExistingFile]) -> None:
     """Give each of our files a receipt, so that it stays ours once conversion.json is withdrawn."""
-    for path, holding in holdings.items():
-        if not receipts.load(receipts.receipt_path(folder, path)):
-            receipts.save(receipts.receipt_path(folder, path), holding.receipt)
+    for path, existing in files.items():
+        if not existing.saved:
+            receipts.save(receipts.receipt_path(folder, path), existing.receipt)
+
+
+def discard_staged(folder: Path) -> None:
+    shutil.rmtree(staging_folder(folder), ignore_errors=True)
 
 
 def clean(folder: Path, only: str | None = None) -> list[str]:
@@ -72,29 +76,31 @@ def clean(folder: Path, only: str | None = None) -> list[str]:
     if not folder.is_dir():
         return []
     with locked(folder):
-        holdings = published_files(folder)
-        adopt(folder, holdings)
+        files = published_files(folder)
+        adopt(folder, files)
         notes = []
-        for path in sorted(holdings, key=lambda path: not holdings[path].receipt.last):
+        for path in sorted(files, key=lambda path: not files[path].receipt.last):
             if only in (None, path):
-                notes.append(retire(folder, path, holdings[path]))
+                notes.append(retire(folder, path, files[path]))
                 disown(folder, path)
         if only is None:
-            shutil.rmtree(staging_folder(folder), ignore_errors=True)
-            for leftover in [*(folder / STATE).glob("*.json"), *(folder / STATE).glob("receipts/*")]:
+            discard_staged(folder)
+            for leftover in [*state_files(folder / STATE, "*.json"), *state_files(folder / STATE, "receipts/*")]:
                 leftover.unlink()
         return [note for note in notes if note]
 
 
-def forget(folder: Path, only: str | None = None) -> None:
-    """Make the next build compute every file, or one, again. The files stay, and stay ours."""
+def forget(folder: Path, chosen: Callable[[str, SegmentRecord], bool] | None = None) -> None:
+    """Make the next build compute every segment, or those chosen by path and record, again. The files stay ours."""
 
     def without_formulas(path: str, receipt: Receipt) -> Receipt:
-        segments = tuple(replace(made, formula="", inputs=()) for made in receipt.segments)
-        return replace(receipt, segments=segments) if only in (None, path) else receipt
+        segments = tuple(
+            record if chosen and not chosen(path, record) else replace(record, formula="")
+            for record in receipt.segments
+        )
+        return replace(receipt, segments=segments)
 
     if (folder / STATE).is_dir():
         with locked(folder):
             receipts.amend(folder, without_formulas)
-            if only is None:
-                shutil.rmtree(staging_folder(folder), ignore_errors=True)
+            discard_staged(folder)

@@ -1,10 +1,10 @@
-"""Grouping the writes that come from one weight, and choosing their tiles. A tile of a group is read once."""
+"""Grouping the segments that come from one weight, and choosing their tiles. A tile of a group is read once."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from convlib.engine.memory import MIB, RESERVED
+from convlib.engine.memory import too_large
 from convlib.engine.segments import Segment
 from convlib.errors import ConvlibError
 from convlib.tensor.base import Box, Needs, Tensor, extent, visit
@@ -23,12 +23,12 @@ class Group:
 
     segments: Sequence[Segment]
     by_rows: bool
-    """The writes agree in all but their last axis, and a tile is whole rows of each. Else they agree in shape."""
+    """The segments agree in all but their last axis, and a tile is whole rows of each. Else they agree in shape."""
     elements: int
     """How many weights a tile stands for."""
 
     def tiles(self) -> Iterator[Needs]:
-        """A box of each write, in the order of their bytes."""
+        """A box of each segment, in the order of their bytes."""
         tensors = [segment.tensor for segment in self.segments]
         shape = tensors[0].shape[:-1] if self.by_rows else tensors[0].shape
         limit = self.elements * math.prod(shape) // max(tensor.work for tensor in tensors)
@@ -45,30 +45,39 @@ class Group:
         return self.weigh(next(self.tiles()))
 
     def too_large(self, weight: int) -> ConvlibError:
-        needed = -(-(weight + RESERVED) // MIB)
-        return ConvlibError(
-            f"{self.segments[0].name} cannot be computed in smaller tiles. Set memory to {needed}M or more."
-        )
+        return too_large(f"{self.segments[0].name} cannot be computed in smaller tiles", weight)
 
 
 def group_segments(segments: Sequence[Segment], budget: int) -> list[Group]:
-    """Every write that has any bytes, in tiles that fit the budget."""
+    """Every segment that has any bytes, in tiles that fit the budget."""
     together: dict[tuple[bool, Hashable], list[Segment]] = {}
     for segment in segments:
         if tensor_size := segment.tensor.size:
-            tensor, origin = segment.tensor, _origin(segment.tensor)
+            tensor, weight = segment.tensor, origin(segment.tensor)
             packed = tensor.work != tensor_size
             by_rows = len(tensor.shape) > 1 and (packed or tensor.shape[-1] <= tensor.tile_elements)
-            key = (origin.formula, origin.leaves, tensor.shape[:-1] if by_rows else tensor.shape)
+            key = (weight.formula, weight.leaves, tensor.shape[:-1] if by_rows else tensor.shape)
             together.setdefault((by_rows, key), []).append(segment)
     return [_fit(members, by_rows, budget) for (by_rows, _), members in together.items()]
 
 
-def _origin(tensor: Tensor) -> Tensor:
+def share_equal_tensors(segments: Sequence[Segment]) -> Sequence[Segment]:
+    """Give segments of equal value one tensor, so that a tile computes it once for all the variants that hold it."""
+    if len({segment.file for segment in segments}) < 2:
+        return segments
+    first: dict[Hashable, Tensor] = {}
+    shared = []
+    for segment in segments:
+        value = segment.tensor.formula, *((leaf.file.address, leaf.offset) for leaf in segment.tensor.leaves)
+        shared.append(replace(segment, tensor=first.setdefault(value, segment.tensor)))
+    return shared
+
+
+def origin(tensor: Tensor) -> Tensor:
     """The values that a tensor only encodes or rounds."""
     if isinstance(tensor, Part):
-        return _origin(tensor.encoded)
-    return _origin(tensor.source) if isinstance(tensor, Encoded | Cast) else tensor
+        return origin(tensor.encoded)
+    return origin(tensor.source) if isinstance(tensor, Encoded | Cast) else tensor
 
 
 def _fit(segments: Sequence[Segment], by_rows: bool, budget: int) -> Group:

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import tempfile
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from fnmatch import fnmatch
 from pathlib import Path
 
-from convlib.engine.receipts import is_inside
+from convlib.artifact import Plan
+from convlib.engine.receipts import LONGEST_NAME, is_inside
 from convlib.errors import ConvlibError, some
 
 
@@ -17,25 +19,46 @@ def check_apart(folder: Path, sources: Iterable[Path]) -> None:
         raise ConvlibError(f"The output {folder} is not a folder. Choose another output.")
     if not folder.is_dir():
         return
-    output = folder.stat()
+    around: dict[Path, Path] = {}
     for source in sources:
-        # By inode, since many file systems ignore case.
-        around = {source.resolve(), *source.resolve().parents, source.parent.resolve()}
-        if any(path.exists() and os.path.samestat(path.stat(), output) for path in around):
+        for path in (source.resolve(), *source.resolve().parents, source.parent.resolve()):
+            around.setdefault(path, source)
+    for path, source in around.items():
+        if _is_same_folder(folder.resolve(), path):
             raise ConvlibError(f"The output {folder} is or contains the source {source}. Choose another output.")
+
+
+def _is_same_folder(folder: Path, other: Path) -> bool:
+    if not other.is_dir():
+        return False
+    if folder.samefile(other):
+        return True
+    if folded(str(folder)) != folded(str(other)):
+        return False
+    # Some file systems ignore case, and yet give each spelling an inode of its own.
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".convlib-") as probe:
+        return (other / Path(probe.name).name).exists()
+
+
+def folded(name: str) -> str:
+    """Equal for the names that a Mac's disk, or an exFAT drive, takes for one."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def check_paths(paths: Sequence[str]) -> None:
     if outside := [path for path in paths if not is_inside(path)]:
         raise ConvlibError(f"The target plans to write {outside[0]!r}, which is not a plain path inside the output.")
-    if repeated := [path for path, times in Counter(paths).items() if times > 1]:
+    if long := [path for path in paths if len(path.encode()) + 2 * path.count("/") > LONGEST_NAME]:
+        raise ConvlibError(f"The name {long[0]} takes over {LONGEST_NAME} bytes. Choose a shorter one.")
+    times = Counter(map(folded, paths))
+    if repeated := [path for path in paths if times[folded(path)] > 1]:
         raise ConvlibError(f"The target plans to write {repeated[0]} twice.")
 
 
-def foreign_files(folder: Path, planned: Iterable[str], claims: Sequence[str], ours: Collection[str]) -> list[str]:
+def foreign_files(folder: Path, planned: Iterable[str], plan: Plan, ours: Collection[str]) -> list[str]:
     """Files that we did not write, and that the build would replace or a loader would mix with ours."""
     names = [name for name in (os.listdir(folder) if folder.is_dir() else ()) if not name.startswith(".")]
-    claimed = (name for name in names if any(fnmatch(name, pattern) for pattern in claims))
+    claimed = (name for name in names if plan.is_claimed(name))
     return sorted(path for path in {*planned, *claimed} if path not in ours and os.path.lexists(folder / path))
 
 
@@ -58,12 +81,11 @@ def check_room(needs: Mapping[Path, int], remedy: str = "Make room, or choose an
         disks[device] = first, total + size
     for folder, size in disks.values():
         if size > (free := shutil.disk_usage(nearest_existing(folder)).free):
-            raise ConvlibError(f"{folder} needs {size:,} bytes of disk, and {free:,} are free. {remedy}")
+            raise ConvlibError(
+                f"{folder} needs {size:,} bytes of disk, and {free:,} are free. {remedy} "
+                "If the disk can free more by itself, as a Mac's can, set `check_disk` to false."
+            )
 
 
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.exists())
-
-
-def changed_meanwhile(path: Path) -> ConvlibError:
-    return ConvlibError(f"{path} changed during the build, so nothing was published. Run again; finished work is kept.")

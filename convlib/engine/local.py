@@ -5,19 +5,21 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from threading import Condition, Event, Lock, Thread
+from threading import Condition, Event, Lock, Semaphore, Thread
 
 import numpy as np
 from xxhash import xxh3_64
 
 from convlib.engine.digests import LeafDigest
 from convlib.engine.executor import Digests
-from convlib.engine.groups import Group, group_segments
-from convlib.engine.memory import MIB, MemoryPool, tile_budget
+from convlib.engine.groups import Group, group_segments, share_equal_tensors
+from convlib.engine.memory import MIB, MemoryPool, tile_budget, too_large
 from convlib.engine.pages import flush
 from convlib.engine.segments import Segment
 from convlib.errors import BadValues, Cancelled
+from convlib.steps import Computation
 from convlib.tensor.base import Box, Needs, Tensor, Tile, raw_bytes
+from convlib.tensor.finite import check_finite
 from convlib.tensor.stored import Stored
 
 # Flushing as we go keeps the disk busy during the arithmetic, and leaves little for a stop to wait on.
@@ -26,6 +28,14 @@ FLUSH_BYTES = 48 * MIB
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def step_memory(step: Computation, budget: int) -> int:
+    """What a Step takes, with the joined copy of its outputs. Raises if that is over the budget."""
+    size = step.working_bytes + step.file.size
+    if size > budget:
+        raise too_large(f"The step {step.name} needs {size:,} bytes", size)
+    return size
 
 
 class _Order:
@@ -49,7 +59,7 @@ class _Order:
         self.error: BaseException | None = None
         self.attention = Event()
 
-    def written(self, segment: Segment) -> Digests:
+    def digests(self, segment: Segment) -> Digests:
         digest = self.hashers[id(segment)].hexdigest()
         inputs = (digest if leaf is segment.tensor else self.leaves[leaf].finish() for leaf in segment.tensor.leaves)
         return Digests(digest, tuple(inputs))
@@ -107,7 +117,9 @@ class _Stream:
 
     def _compute(self, tile: Tile, segment: Segment, box: Box) -> memoryview:
         try:
-            return raw_bytes(tile.contiguous(np.asarray(tile.evaluate(segment.tensor, box))))
+            data = raw_bytes(tile.contiguous(np.asarray(tile.evaluate(segment.tensor, box))))
+            check_finite(segment.name, segment.tensor, data)
+            return data
         except BadValues as error:
             raise error.about(segment.name) from None
 
@@ -139,15 +151,17 @@ class LocalExecutor:
         self._budget = tile_budget(memory)
         self._pool = MemoryPool(self._budget)
         self._jobs = jobs or usable_cores()
+        self._cores = Semaphore(self._jobs)
         self._workers: list[Thread] = []
         self._waiting: deque[_Stream] = deque()
         self._started: deque[_Stream] = deque()
         self._changed = Condition()
-        # Tiles pass the gate in the order that they were taken. Else one could hold memory that its forerunner needs.
+        # Tiles get memory in the order that they were taken. Else one could hold what its forerunner needs.
         self._admission = Lock()
         self._closed = False
 
     def run(self, segments: Sequence[Segment], advance: Callable[[int], None]) -> list[Digests]:
+        segments = share_equal_tensors(segments)
         with ExitStack() as opened:
             descriptors = {}
             for file in {segment.file for segment in segments}:
@@ -162,7 +176,22 @@ class LocalExecutor:
             self._flush_until_done(order)
         if order.error:
             raise order.error
-        return [order.written(segment) for segment in segments]
+        return [order.digests(segment) for segment in segments]
+
+    def compute(self, step: Computation) -> bytes:
+        size = step_memory(step, self._budget)
+        with self._cores, ExitStack() as held:
+            with self._admission:
+                held.enter_context(self._pool.hold(size, lend=False))
+            if self.cancelled.is_set():
+                raise Cancelled
+            try:
+                return step.result_bytes(self.cancelled)
+            except BadValues as error:
+                raise error.about(f"A tensor that {step.name} reads") from None
+
+    def check(self, paths: Sequence[Path]) -> None:
+        pass
 
     def close(self) -> None:
         with self._changed:
@@ -197,10 +226,12 @@ class LocalExecutor:
     def _serve(self) -> None:
         stream = None
         while True:
+            if not self._await_work():
+                return
             with ExitStack() as held:
                 with self._admission:
                     if (taken := self._take(stream)) is None:
-                        return
+                        continue
                     stream, number, needs = taken
                     arena, admitted = self._admit(stream, needs, held)
                 size = 0
@@ -214,6 +245,12 @@ class LocalExecutor:
                     stream.order.error = stream.order.error or error
             self._finish(stream, size)
 
+    def _await_work(self) -> bool:
+        """False once the executor is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._started or self._closed)
+            return bool(self._waiting or self._started)
+
     def _take(self, stream: _Stream | None) -> tuple[_Stream, int, Needs] | None:
         """A worker keeps to its stream, which reads in order and never waits for a turn. With none left, it helps."""
         with self._changed:
@@ -222,10 +259,8 @@ class LocalExecutor:
                     self._started.append(stream := self._waiting.popleft())
                 elif self._started:
                     stream = self._started[0]
-                elif self._closed:
-                    return None
                 else:
-                    self._changed.wait()
+                    return None
             if self.cancelled.is_set():
                 stream.order.error = stream.order.error or Cancelled()
             needs, stream.upcoming = stream.upcoming, None if stream.order.error else next(stream.tiles, None)

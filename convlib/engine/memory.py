@@ -26,6 +26,11 @@ def tile_budget(memory: int) -> int:
     return memory - RESERVED
 
 
+def too_large(fault: str, size: int) -> ConvlibError:
+    needed = -(-(size + RESERVED) // MIB)
+    return ConvlibError(f"{fault}. Set memory to {needed}M or more.")
+
+
 class MemoryPool:
     """Callers enter one at a time, in their own order, so that small tiles cannot starve a large one."""
 
@@ -36,11 +41,11 @@ class MemoryPool:
         self._changed = Condition()
 
     @contextmanager
-    def hold(self, size: int) -> Iterator[np.ndarray | None]:
+    def hold(self, size: int, *, lend: bool = True) -> Iterator[np.ndarray | None]:
         """Wait for room, and lend an arena of at least that size. `size` must be within the budget."""
         with self._changed:
             self._changed.wait_for(lambda: self._used + size <= self._budget)
-            arena = self._arena(size)
+            arena = self._arena(size, lend)
             held = size if arena is None else len(arena)
             self._used += held
         try:
@@ -52,13 +57,13 @@ class MemoryPool:
                     self._idle.append(arena)
                 self._changed.notify_all()
 
-    def _arena(self, size: int) -> np.ndarray | None:
+    def _arena(self, size: int, lend: bool) -> np.ndarray | None:
         # The last one returned is likeliest to be in this core's cache.
         for index in reversed(range(len(self._idle))):
-            if len(self._idle[index]) >= size:
+            if lend and len(self._idle[index]) >= size:
                 return self._idle.pop(index)
         # All are too small. One gives way to the new arena, and more do if the budget demands it.
         del self._idle[:1]
         while self._used + size + sum(map(len, self._idle)) > self._budget:
             self._idle.pop()
-        return np.empty(size, np.uint8) if size <= LARGEST_ARENA else None
+        return np.empty(size, np.uint8) if lend and size <= LARGEST_ARENA else None

@@ -11,7 +11,7 @@ def flush(descriptor: int) -> None:
     release(descriptor)
 
 
-def release(descriptor: int, length: int = 0) -> None:
-    """Give back the pages of the file's start, or of all of it. macOS has no such call."""
+def release(descriptor: int) -> None:
+    """Give back the file's pages. macOS has no such call."""
     if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, 0, length, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -59,7 +59,7 @@ class _Document(Struct):
 
 def render(fields: Mapping[str, Any], recipe: Recipe, files: Mapping[str, Sequence[SegmentRecord]]) -> bytes:
     records = {
-        path: FileRecord(sum(made.size for made in parts), tuple((m.name, m.size, m.digest) for m in parts))
+        path: FileRecord(sum(part.size for part in parts), tuple((part.name, part.size, part.digest) for part in parts))
         for path, parts in sorted(files.items())
     }
     document = msgspec.json.encode({**fields, "convlib": Provenance(FORMAT, recipe, records)})

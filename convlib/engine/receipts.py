@@ -4,27 +4,32 @@ A published file's receipt also marks the file as ours, whatever the receipt hol
 """
 
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 from xxhash import xxh3_64_hexdigest
+
+from convlib.tensor.stored import Stored
 
 FORMAT = 1
 STATE = ".convlib"
+# Of the usual 255 bytes, this leaves room for the endings of receipts and of kept files.
+LONGEST_NAME = 240
 
 
-class Input(Struct, frozen=True, array_like=True):
+class Input(Struct, frozen=True, array_like=True, gc=False):
     name: str
     place: str | None
     """The source file's identity and the tensor's offset. While it stays, the digest need not be taken again."""
     digest: str | None
 
 
-class SegmentRecord(Struct, frozen=True, array_like=True):
+class SegmentRecord(Struct, frozen=True, array_like=True, gc=False):
     """One segment of a file."""
 
     name: str
@@ -33,7 +38,23 @@ class SegmentRecord(Struct, frozen=True, array_like=True):
     digest: str
     formula: str = ""
     """Empty when it is not known how the bytes were made, so they are never reused."""
-    inputs: tuple[Input, ...] = ()
+    inputs_json: Raw = Raw(b"[]")
+    """Stays text until it is needed: a stack of experts has hundreds of inputs, which its parts and variants share."""
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "inputs_json", Raw(sys.intern(bytes(self.inputs_json).decode())))
+
+    @property
+    def inputs(self) -> list[Input]:
+        return _INPUTS.decode(self.inputs_json)
+
+
+_INPUTS = msgspec.json.Decoder(list[Input])
+
+
+def recorded_inputs(leaves: Sequence[Stored], digests: Sequence[str | None]) -> Raw:
+    inputs = [Input(leaf.name, leaf.place, digest) for leaf, digest in zip(leaves, digests, strict=True)]
+    return Raw(msgspec.json.encode(inputs))
 
 
 class Receipt(Struct, frozen=True):
@@ -81,12 +102,21 @@ def is_inside(path: str) -> bool:
 
 
 def receipt_path(folder: Path, path: str) -> Path:
-    return folder / STATE / "receipts" / f"{quote(path, safe='')}.json"
+    name = quote(path, safe="")
+    if len(name) > LONGEST_NAME:
+        # Each CJK character would take nine bytes.
+        name = path.replace("%", "%25").replace("/", "%2F")
+    return folder / STATE / "receipts" / f"{name}.json"
+
+
+def state_files(folder: Path, pattern: str) -> list[Path]:
+    """Without the `._` files that macOS puts beside every file on exFAT and network drives."""
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("._"))
 
 
 def published(folder: Path) -> dict[str, Receipt | None]:
     """The receipt of each file that we own, by relative path."""
-    paths = {unquote(file.stem): file for file in (folder / STATE / "receipts").glob("*.json")}
+    paths = {unquote(file.stem): file for file in state_files(folder / STATE / "receipts", "*.json")}
     return {path: load(file) for path, file in sorted(paths.items()) if is_inside(path)}
 
 

@@ -1,164 +1,200 @@
 """Deciding, for each segment of a planned file, whether it is in place, can be copied, or must be computed, and why.
 
-A survey changes nothing on disk.
+Nothing here changes the disk.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
-from xxhash import xxh3_64_hexdigest
 
 from convlib.artifact import Artifact
 from convlib.engine.digests import range_digest
 from convlib.engine.existing import ExistingFile, staging_folder
-from convlib.engine.receipts import Input, Receipt, SegmentRecord
-from convlib.engine.segments import Segment, lay_out
+from convlib.engine.receipts import Receipt, SegmentRecord, recorded_inputs
+from convlib.engine.segments import Segment, lay_out, layout_digest
 from convlib.errors import some
+from convlib.steps import Computation, Step
 from convlib.tensor.stored import Stored
 
 
-def place(leaf: Stored) -> str | None:
-    return leaf.file.identity and f"{leaf.file.identity}@{leaf.offset}"
+class Copy(NamedTuple):
+    """Finished bytes in another file."""
+
+    file: Path
+    record: SegmentRecord
 
 
 @dataclass(eq=False)
 class OutputFile:
     folder: Path
     artifact: Artifact
+    staged: Path
+    """Named after the layout, so that pieces of different plans never land in one file."""
     segments: list[Segment]
     current: bool = False
     """The published file is the planned one."""
-    made: dict[Segment, SegmentRecord] = field(default_factory=dict)
+    records: dict[Segment, SegmentRecord] = field(default_factory=dict)
     """What is in place: in the published file if that is current, else in the staged one."""
-    copies: dict[Segment, tuple[Path, SegmentRecord]] = field(default_factory=dict)
+    copies: dict[Segment, Copy] = field(default_factory=dict)
     causes: dict[Segment, str] = field(default_factory=dict)
     """Why each of the other segments must be computed."""
     fault: str = ""
     """What is wrong with the published file as a whole."""
     sha256: str | None = None
 
+    @property
+    def path(self) -> str:
+        return self.artifact.path
+
     @cached_property
     def size(self) -> int:
         return self.artifact.size
 
-    @cached_property
-    def staged(self) -> Path:
-        """Named after the layout, so that pieces of different plans never land in one file."""
-        layout = [self.artifact.path, *((s.name, s.offset, s.tensor.formula) for s in self.segments)]
-        return staging_folder(self.folder) / f"{xxh3_64_hexdigest(repr(layout).encode())}.part"
-
     @property
     def location(self) -> Path:
-        return self.folder / self.artifact.path if self.current else self.staged
-
-    @property
-    def complete(self) -> bool:
-        return len(self.made) == len(self.segments)
+        return self.folder / self.path if self.current else self.staged
 
     def receipt(self) -> Receipt:
-        return Receipt(tuple(self.made[segment] for segment in self.segments), None, self.sha256, self.artifact.last)
+        records = tuple(self.records[segment] for segment in self.segments)
+        return Receipt(records, None, self.sha256, self.artifact.last)
 
     def reason(self, segments: Sequence[Segment]) -> str:
         """Why these segments are not in place, or nothing if they are."""
-        if all(segment in self.made for segment in segments):
+        if all(segment in self.records for segment in segments):
             return ""
-        causes = dict.fromkeys(self.causes[segment] for segment in segments if self.causes.get(segment))
+        causes = dict.fromkeys(self.causes[segment] for segment in segments if segment in self.causes)
         return self.fault or some(causes, 3) or "its unchanged tensors are copied into a new file"
 
 
-class Staleness:
-    """One for all the variants of a run, so that a doubtful source tensor is read once."""
+def planned_file(folder: Path, artifact: Artifact) -> OutputFile:
+    staged = staging_folder(folder) / f"{layout_digest(artifact)}.part"
+    return OutputFile(folder, artifact, staged, lay_out(artifact, staged))
 
-    def __init__(self) -> None:
-        self._digests: dict[Stored, str] = {}
 
-    def files(
+@dataclass
+class Comparison:
+    """Compares one folder's planned files with what is there."""
+
+    digests: dict[Stored, str]
+    """Shared by the variants of a run, so that a doubtful source tensor is read once."""
+    undecided: dict[Step, None] = field(default_factory=dict)
+    """The Steps whose outputs may have changed. Until they have run, what reads them counts as stale."""
+
+    def judge(
         self,
-        folder: Path,
-        artifacts: Sequence[Artifact],
+        files: Sequence[OutputFile],
         published: Mapping[str, ExistingFile],
-        staged: Sequence[ExistingFile],
-    ) -> list[OutputFile]:
-        states = [OutputFile(folder, artifact, lay_out(artifact)) for artifact in artifacts]
-        stale = [state for state in states if not self._is_current(state, published.get(state.artifact.path))]
-        if stale:
-            being_written = {state.staged for state in stale}
-            donors: dict[str, list[tuple[Path, SegmentRecord]]] = {}
-            for holding in [*published.values(), *(held for held in staged if held.file not in being_written)]:
-                for made in holding.intact:
-                    donors.setdefault(made.name, []).append((holding.file, made))
-            for state in stale:
-                state.fault = _fault(published.get(state.artifact.path))
-                self._salvage(state, [made for held in staged if held.file == state.staged for made in held.intact])
-                self._find_copies(state, donors)
-        return states
+        staged: Sequence[ExistingFile] = (),
+        other_variants: Callable[[], Iterable[ExistingFile]] = tuple,
+    ) -> None:
+        """Fill in each file's state."""
+        stale = [file for file in files if not self._is_current(file, published.get(file.path))]
+        if not stale:
+            return
+        being_written = {file.staged for file in stale}
+        earlier = _by_name([*published.values(), *(each for each in staged if each.file not in being_written)])
+        resumable = {each.file: each.intact for each in staged}
+        for file in stale:
+            file.fault = _fault(published.get(file.path))
+            self._resume(file, resumable.get(file.staged, ()))
+            self._find_copies(file, earlier, explain=not file.fault)
+        # Whoever made convlib forget an output wants it computed.
+        forgotten = any(not record.formula for each in published.values() if each.saved for record in each.intact)
+        elsewhere = {} if forgotten else _by_name(other_variants())
+        for file in stale if elsewhere else ():
+            self._find_copies(file, elsewhere, explain=False)
 
-    def _is_current(self, state: OutputFile, holding: ExistingFile | None) -> bool:
-        if not holding or not holding.whole or len(holding.intact) != len(state.segments):
+    def digest(self, leaf: Stored) -> str:
+        if leaf not in self.digests:
+            self.digests[leaf] = range_digest(leaf.file, leaf.offset, leaf.nbytes)
+        return self.digests[leaf]
+
+    def _is_current(self, file: OutputFile, existing: ExistingFile | None) -> bool:
+        if not existing or not existing.whole or len(existing.intact) != len(file.segments):
             return False
-        pairs = list(zip(state.segments, holding.intact, strict=True))
-        if any(segment.name != made.name or self._change(segment, made) for segment, made in pairs):
-            return False
-        state.current, state.sha256 = True, holding.receipt.sha256
-        state.made = {segment: _refreshed(segment, made) for segment, made in pairs}
+        records = {}
+        for segment, record in zip(file.segments, existing.intact, strict=True):
+            verdict = self._reusable(segment, record)
+            if segment.name != record.name or isinstance(verdict, str):
+                return False
+            records[segment] = verdict
+        file.current, file.records, file.sha256 = True, records, existing.receipt.sha256
         return True
 
-    def _salvage(self, state: OutputFile, finished: Sequence[SegmentRecord]) -> None:
-        at = {(segment.name, segment.offset): segment for segment in state.segments}
-        for made in finished:
-            if (segment := at.get((made.name, made.offset))) and not self._change(segment, made):
-                state.made[segment] = _refreshed(segment, made)
+    def _resume(self, file: OutputFile, finished: Sequence[SegmentRecord]) -> None:
+        segments = {(segment.name, segment.offset): segment for segment in file.segments} if finished else {}
+        for record in finished:
+            if segment := segments.get((record.name, record.offset)):
+                verdict = self._reusable(segment, record)
+                if not isinstance(verdict, str):
+                    file.records[segment] = verdict
 
-    def _find_copies(self, state: OutputFile, donors: Mapping[str, list[tuple[Path, SegmentRecord]]]) -> None:
-        own = state.folder / state.artifact.path
-        literals = {made.formula for _, made in donors.get("", ())}
-        for segment in state.segments:
-            if segment in state.made:
+    def _find_copies(self, file: OutputFile, candidates: Mapping[str, list[Copy]], *, explain: bool) -> None:
+        own = file.folder / file.path
+        literals = {copy.record.formula for copy in candidates.get("", ())}
+        for segment in file.segments:
+            if segment in file.records or segment in file.copies:
                 continue
             if not segment.name:
-                state.causes[segment] = "" if segment.tensor.formula in literals else "its header or text changed"
+                if explain and segment.tensor.formula not in literals:
+                    file.causes[segment] = "its header or text changed"
                 continue
+            causes = []
             # Several files may have a slot of one name. This file's old self gives the true cause.
-            for file, made in sorted(donors.get(segment.name, ()), key=lambda donor: donor[0] != own):
-                if not (cause := self._change(segment, made)):
-                    state.copies[segment], state.causes[segment] = (file, _refreshed(segment, made)), ""
+            for copy in sorted(candidates.get(segment.name, ()), key=lambda copy: copy.file != own):
+                verdict = self._reusable(segment, copy.record)
+                if not isinstance(verdict, str):
+                    file.copies[segment] = Copy(copy.file, verdict)
                     break
-                state.causes.setdefault(segment, cause)
-            state.causes.setdefault(segment, f"{segment.name} is new")
+                causes.append(verdict)
+            if explain and segment not in file.copies:
+                file.causes[segment] = causes[0] if causes else f"{segment.name} is new"
 
-    def _change(self, segment: Segment, made: SegmentRecord) -> str:
-        """What makes the segment differ from what was made, or nothing."""
-        if not made.formula:
+    def _reusable(self, segment: Segment, record: SegmentRecord) -> SegmentRecord | str:
+        """The record, with the places that its inputs have now; or what makes the segment differ from it."""
+        if not record.formula:
             return "its receipt was lost or forgotten"
-        if made.formula != segment.tensor.formula:
+        if record.formula != segment.tensor.formula:
             return f"the settings for {segment.name} changed"
-        for leaf, before in zip(segment.tensor.leaves, made.inputs, strict=True):
-            if not self._same(leaf, before):
+        leaves, inputs = segment.tensor.leaves, record.inputs
+        if len(leaves) != len(inputs):
+            return f"{segment.name} is made from other tensors"
+        moved = False
+        for leaf, before in zip(leaves, inputs, strict=True):
+            if before.place and before.place == leaf.place:
+                continue
+            if not self._has_digest(leaf, before.digest):
                 return f"{leaf.name} changed" + (f" in {leaf.file.name}" if leaf.name != leaf.file.name else "")
-        return ""
+            moved = True
+        if not moved:
+            return record
+        return replace(record, inputs_json=recorded_inputs(leaves, [before.digest for before in inputs]))
 
-    def _same(self, leaf: Stored, before: Input) -> bool:
-        if before.place and before.place == place(leaf):
-            return True
-        if not before.digest or not leaf.file.at_hand:
+    def _has_digest(self, leaf: Stored, digest: str | None) -> bool:
+        if not digest:
             return False
-        if leaf not in self._digests:
-            self._digests[leaf] = range_digest(leaf.file, leaf.offset, leaf.nbytes)
-        return self._digests[leaf] == before.digest
+        if leaf.file.at_hand:
+            return self.digest(leaf) == digest
+        if isinstance(leaf.file.producer, Computation):
+            self.undecided[leaf.file.producer] = None
+        return False
 
 
-def _refreshed(segment: Segment, made: SegmentRecord) -> SegmentRecord:
-    """The record, with the places that its unchanged inputs have now."""
-    pairs = zip(segment.tensor.leaves, made.inputs, strict=True)
-    return replace(made, inputs=tuple(Input(leaf.name, place(leaf), before.digest) for leaf, before in pairs))
+def _by_name(files: Iterable[ExistingFile]) -> dict[str, list[Copy]]:
+    copies: dict[str, list[Copy]] = {}
+    for existing in files:
+        for record in existing.intact:
+            copies.setdefault(record.name, []).append(Copy(existing.file, record))
+    return copies
 
 
-def _fault(holding: ExistingFile | None) -> str:
-    if holding is None:
+def _fault(existing: ExistingFile | None) -> str:
+    if existing is None:
         return "it has not been built"
-    if holding.whole:
+    if existing.whole:
         return ""
-    return "it was damaged or edited" if holding.file.exists() else "it is missing"
+    return "it was damaged or edited" if existing.file.exists() else "it is missing"

@@ -30,7 +30,9 @@ _users: Counter[int] = Counter()
 def code_version() -> str:
     """The version, and a digest of the code that decides bytes. Checkouts share one version number."""
     hasher, package = xxh3_64(), Path(convlib.__file__).parent
-    for path in sorted(path for part in ("kernels", "tensor") for path in (package / part).rglob("*.py")):
+    for path in sorted(
+        path for part in ("kernels", "tensor", "steps", "passes") for path in (package / part).rglob("*.py")
+    ):
         hasher.update(path.read_text("utf-8").encode())
     return f"{convlib.__version__}+{hasher.hexdigest()[:8]}"
 
@@ -54,44 +56,51 @@ def stamps(paths: Sequence[Path]) -> list[tuple[int, ...] | None]:
 
 
 def offsets(segments: Sequence[Segment]) -> list[int]:
-    """Where each write lies in the private file."""
+    """Where each segment lies in the private file."""
     return list(accumulate((segment.tensor.nbytes for segment in segments[:-1]), initial=0))
 
 
 def compute(version: str, order: bytes, prefix: Path, memory: int) -> tuple[Path, list[Digests]]:
-    """Do the pickled segments, one after another, into a new file whose name starts with `prefix`."""
+    """Write the pickled segments, one after another, into a new file whose name starts with `prefix`."""
+    private = prefix.with_suffix(f".{uuid4().hex}.private")
+    try:
+        with _shared_executor(version, memory) as executor:
+            segments = pickle.loads(order)
+            private.touch(exist_ok=False)
+            placed = zip(segments, offsets(segments), strict=True)
+            return private, executor.run(
+                [replace(each, file=private, offset=at) for each, at in placed], lambda size: None
+            )
+    except BaseException:
+        with suppress(OSError):
+            private.unlink()
+        raise
+
+
+def compute_step(version: str, step: bytes, memory: int) -> bytes:
+    with _shared_executor(version, memory) as executor:
+        return executor.compute(pickle.loads(step))
+
+
+@contextmanager
+def _shared_executor(version: str, memory: int) -> Iterator[LocalExecutor]:
+    """A worker's threads share one executor, so the cap holds for the process. An idle worker keeps none."""
     from distributed import get_worker
 
     worker = get_worker()
     # A worker may have joined since the client checked.
     if version != code_version():
         raise other_version(worker.address, code_version(), version)
-    segments = pickle.loads(order)
-    private = prefix.with_suffix(f".{uuid4().hex}.private")
-    try:
-        private.touch(exist_ok=False)
-        with _shared_executor(memory, worker.state.nthreads) as executor:
-            placed = [replace(w, file=private, offset=at) for w, at in zip(segments, offsets(segments), strict=True)]
-            return private, executor.run(placed, lambda size: None)
-    except BaseException as error:
-        with suppress(OSError):
-            private.unlink()
-        if isinstance(error, OSError):
-            raise ConvlibError(
-                f"The worker {worker.address} failed: {error}. Mend that and run again; finished work is kept."
-            ) from None
-        raise
-
-
-@contextmanager
-def _shared_executor(memory: int, jobs: int) -> Iterator[LocalExecutor]:
-    """A worker's threads share one executor, so the cap holds for the process. An idle worker keeps none."""
     with _lock:
         if not _users[memory]:
-            _executors[memory] = LocalExecutor(memory, jobs)
+            _executors[memory] = LocalExecutor(memory, worker.state.nthreads)
         _users[memory] += 1
     try:
         yield _executors[memory]
+    except OSError as error:
+        raise ConvlibError(
+            f"The worker {worker.address} failed: {error}. Mend that and run again; finished work is kept."
+        ) from None
     finally:
         with _lock:
             _users[memory] -= 1

@@ -8,6 +8,8 @@ EMBEDDING_MODULES = (
     *("embed_tokens", "tok_embeddings", "word_embeddings", "embed_in", "wte", "shared"),
     *("embeddings", "embedding"),
 )
+EMBEDDING_BY_BACKBONE = {"transformer": "wte", "backbone": "embeddings", "gpt_neox": "embed_in"}
+EMBEDDING_BY_TYPE = {"bloom": "word_embeddings", "falcon": "word_embeddings", "internlm2": "tok_embeddings"}
 HEAD_MODULES = ("lm_head", "embed_out", "output")
 # Other towers name their layers and embeddings as the language model does.
 OTHER_TOWERS = re.compile(r"vision|visual|audio|projector|connector|mtp")
@@ -58,6 +60,17 @@ def embedding_and_head(names: Iterable[str]) -> tuple[str | None, str | None]:
 def head_beside(embedding: str) -> str:
     """What transformers calls the head of a model that stores only this embedding."""
     return "language_model.lm_head.weight" if embedding.startswith("language_model.model.") else "lm_head.weight"
+
+
+def embedding_beside(names: Iterable[str], model_type: str) -> str | None:
+    """What transformers calls the embedding of a model with these layers."""
+    places = (IN_LAYER.search(name) for name in names if not in_other_tower(name))
+    place = next(filter(None, places), None)
+    if not place:
+        return None
+    backbone = place.string[: place.start()]
+    module = EMBEDDING_BY_TYPE.get(model_type) or EMBEDDING_BY_BACKBONE.get(backbone, "embed_tokens")
+    return f"{backbone}.{module}.weight".removeprefix(".")
 
 
 def _is_weight_of(name: str, modules: tuple[str, ...]) -> bool:

@@ -26,4 +26,5 @@ def is_tied(model: Model) -> bool:
         return False
     if head:
         return bool(stated)
-    return stated is not False and predicts_tokens(model)
+    # A wrapper's own word ties the head, whatever its language model's config says.
+    return (stated is not False or model.config.get(TIED) is True) and predicts_tokens(model)

@@ -11,7 +11,8 @@ import numpy as np
 
 from convlib.model import Model
 from convlib.model.config import TIED, text_config, with_text_setting
-from convlib.model.names import embedding_and_head
+from convlib.model.names import embedding_and_head, embedding_beside, in_layer
+from convlib.model.tying import predicts_tokens
 from convlib.steps import Awaiting, Computation, Output, after
 from convlib.tensor.base import TILE_ELEMENTS, Tensor
 from convlib.tensor.cast import cast
@@ -58,13 +59,31 @@ def head_differs(tensors: Mapping[str, Tensor]) -> bool | Awaiting[bool]:
 
 def settle_tying(model: Model) -> Model | Awaiting[Model]:
     """The model, with a config that says it is untied if it stores a head of its own."""
-    _, head = embedding_and_head(model.tensors)
+    embedding, head = embedding_and_head(model.tensors)
     stated = text_config(model.config).get(TIED)
     if not head or not model.config or stated is False:
         return model
+    if not embedding and (renamed := _with_head_as_embedding(model, head)):
+        return renamed
     untied = with_text_setting(model.config, TIED, False)
     if stated is None:
         # mlx-lm would take silence for tied, and drop the head.
         return replace(model, config=untied) if head.endswith("lm_head.weight") else model
     parted = replace(model, config=untied, tied_in_config_alone=True)
     return after(head_differs(model.tensors), lambda differs: parted if differs else model)
+
+
+def _with_head_as_embedding(model: Model, head: str) -> Model | None:
+    """Of two names for one tied weight, some programs save the head's."""
+    weight = model.tensors[head]
+    outside_layers = (tensor for name, tensor in model.tensors.items() if name != head and not in_layer(name))
+    # Another table of that shape is an embedding under a name of the model's own.
+    has_table = any(tensor.shape == weight.shape for tensor in outside_layers)
+    embedding = embedding_beside(model.tensors, str(model.config.get("model_type")))
+    if has_table or not embedding or not model.config.get("architectures") or not predicts_tokens(model):
+        return None
+    tensors = {embedding if name == head else name: tensor for name, tensor in model.tensors.items()}
+    stated = text_config(model.config).get(TIED)
+    return replace(
+        model, tensors=tensors, config=model.config if stated else with_text_setting(model.config, TIED, True)
+    )

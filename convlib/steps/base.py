@@ -30,12 +30,22 @@ class Step(ABC):
 
     @abstractmethod
     def run(self, cancelled: Event) -> None:
-        """Do the work, once the producers of its leaves are done. A stop at any point must leave nothing wrong."""
+        """Do the work, once those that it needs are done. A stop at any point must leave nothing wrong."""
 
     @property
     def leaves(self) -> Sequence[Stored]:
         """The stored tensors that it reads."""
         return ()
+
+    @property
+    def needs(self) -> Sequence[Step]:
+        """The Steps that must be done first."""
+        return producers(self.leaves)
+
+    @property
+    def has_result(self) -> bool:
+        """Whether `forget` has anything to drop."""
+        return False
 
     @property
     def disk_needed(self) -> Mapping[Path, int]:
@@ -56,9 +66,23 @@ def producers(leaves: Iterable[Stored]) -> list[Step]:
     return list(dict.fromkeys(file.producer for file in files if file.producer))
 
 
+def with_needs(steps: Iterable[Step], *, pending: bool) -> list[Step]:
+    """The Steps, each after all that it needs. With `pending`, one that is done is left out with its needs."""
+    found: dict[Step, None] = {}
+
+    def visit(step: Step) -> None:
+        if step not in found and (not pending or step.reason()):
+            for earlier in step.needs:
+                visit(earlier)
+            found[step] = None
+
+    for step in steps:
+        visit(step)
+    return list(found)
+
+
 def complete(step: Step) -> None:
     """Run a Step, and those before it, in this thread. It is for reports, which have no graph of tasks."""
-    if step.reason():
-        for earlier in producers(step.leaves):
-            complete(earlier)
-        step.run(Event())
+    for each in with_needs([step], pending=True):
+        if each.reason():
+            each.run(Event())

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from threading import Event
 from typing import Any, ClassVar, NamedTuple
 from uuid import uuid4
@@ -23,7 +25,7 @@ from convlib.tensor.dtypes import ITEM_SIZES, numpy_dtype
 from convlib.tensor.formula import formula_of, inputs_of
 from convlib.tensor.stored import Stored
 
-KIND = "steps"
+RESULTS = "steps"
 # A result this small stays in memory, so it needs no cache and travels to a cluster inside its tensors.
 SMALL_RESULT = 1 << 20
 
@@ -43,6 +45,8 @@ class Computation(Step):
 
     version: ClassVar[int] = 1
     """Raise it when the result's bytes change."""
+    samples: ClassVar[bool] = False
+    """It reads only a little of its tensors, so a streamed source is not fetched ahead for it."""
 
     @property
     @abstractmethod
@@ -79,21 +83,28 @@ class Computation(Step):
         return Result(self)
 
     @property
-    def disk_needed(self) -> Mapping[Any, int]:
+    def disk_needed(self) -> Mapping[Path, int]:
         return {cache.cache_folder(): self.file.size} if self.file.size > SMALL_RESULT else {}
+
+    @property
+    def has_result(self) -> bool:
+        return self.file.at_hand
 
     def reason(self) -> str:
         return "" if self.file.at_hand else "it has no result for these inputs"
 
     def run(self, cancelled: Event) -> None:
-        self.file.keep(self.result_bytes())
+        self.file.keep(self.result_bytes(cancelled))
 
     def forget(self) -> None:
         self.file.discard()
 
-    def result_bytes(self) -> bytes:
+    def result_bytes(self, cancelled: Event) -> bytes:
         """Compute the outputs, check them against what was declared, and join them."""
-        arrays = self.compute()
+        with ExitStack() as reserved:
+            for leaf in () if self.samples else self.leaves:
+                reserved.enter_context(leaf.file.reserve(leaf.offset, leaf.nbytes, cache.cache_folder(), cancelled))
+            arrays = self.compute()
         runs = []
         for name, (shape, dtype) in self.outputs.items():
             array = np.asarray(arrays[name], order="C")
@@ -121,8 +132,10 @@ class Result(SourceFile):
         self.size = sum(Output(*output).nbytes for output in step.outputs.values())
         self._step: Computation | None = step
         self._content: bytes | None = None
-        self._entry: LocalFile | None = None
+        self._large: LocalFile | None = None
         self._digest: str | None = None
+        self.entry: Path | None = None
+        """Where the cache has it, once it is known to."""
         # The place of each use counts, since the formula does not tell one stored tensor from another of its shape.
         self._uses = [leaf for tensor in inputs_of(step) for leaf in tensor.leaves]
         places = [leaf.place for leaf in self._uses]
@@ -137,8 +150,8 @@ class Result(SourceFile):
         return self._step
 
     @property
-    def local_path(self) -> Any:
-        return self._entry and self._entry.path
+    def local_path(self) -> Path | None:
+        return self._large.path if self._large else None
 
     @property
     def at_hand(self) -> bool:
@@ -149,8 +162,8 @@ class Result(SourceFile):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if self._step and not self.at_hand:
             complete(self._step)
-        if self._entry:
-            self._entry.read_into(cache.CHECKSUM_BYTES + offset, buffer)
+        if self._large:
+            self._large.read_into(cache.CHECKSUM_BYTES + offset, buffer)
         else:
             buffer[:] = (self._content or b"")[offset : offset + len(buffer)]
 
@@ -158,11 +171,11 @@ class Result(SourceFile):
         key = self._key()
         if self.size <= SMALL_RESULT:
             if key:
-                cache.remember(KIND, key, content)
+                self.entry = cache.remember(RESULTS, key, content)
             self._content, self._digest = content, xxh3_128_hexdigest(content)
             return
         key = key or uuid4().hex
-        cache.remember(KIND, key, content)
+        cache.remember(RESULTS, key, content)
         self._open(key)
         if not self._digest:
             raise ConvlibError(
@@ -172,17 +185,17 @@ class Result(SourceFile):
 
     def discard(self) -> None:
         if key := self._key():
-            cache.discard(KIND, key)
-        self._content = self._entry = self._digest = None
+            cache.discard(RESULTS, key)
+        self.entry = self._content = self._large = self._digest = None
 
     def _open(self, key: object) -> None:
-        if found := cache.find(KIND, key):
+        if found := cache.find(RESULTS, key):
             path, digest = found
             if self.size <= SMALL_RESULT:
                 self._content = path.read_bytes()[cache.CHECKSUM_BYTES :]
             else:
-                self._entry = LocalFile.open(path)
-            self._digest = digest
+                self._large = LocalFile.open(path)
+            self.entry, self._digest = path, digest
 
     def _key(self) -> object:
         """Another Step's output counts by its bytes, so one that comes out the same makes this one up to date."""

@@ -51,7 +51,7 @@ def test_any_tiling_gives_numpys_bytes_and_whole_digests(tmp_path, monkeypatch, 
     expected = [values.astype(np.float16), values.transpose(0, 2, 1), np.roll(values, 10, 1), values, values[:0]]
     written = execute(tensors, tmp_path / "output", jobs)
     assert (tmp_path / "output").read_bytes() == b"".join(array.tobytes() for array in expected)
-    assert [each.digest for each in written] == [xxhash.xxh3_64_hexdigest(array.tobytes()) for array in expected]
+    assert [each.output for each in written] == [xxhash.xxh3_64_hexdigest(array.tobytes()) for array in expected]
     assert {digest for each in written for digest in each.inputs} == {xxhash.xxh3_64_hexdigest(values.tobytes())}
 
 

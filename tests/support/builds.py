@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from convlib.engine.local import LocalExecutor
+from convlib.tensor.stored import Stored
 
 ROOT = Path(__file__).parents[2]
 DOIT_SETTINGS = """
@@ -74,14 +75,14 @@ def computed():
     """Collects the names of the tensors that builds in this process compute, rather than copy or keep."""
     names, original = [], LocalExecutor.run
 
-    def spy(self, writes, advance):
-        copies = [w for w in writes if w.tensor.leaves and _is_in_output(w.tensor.leaves[0].file.local_path, w.file)]
-        names.extend(write.name for write in writes if write.name and write not in copies)
-        return original(self, writes, advance)
+    def spy(self, segments, advance):
+        names.extend(segment.name for segment in segments if segment.name and not _is_copy(segment.tensor))
+        return original(self, segments, advance)
 
     with mock.patch.object(LocalExecutor, "run", spy):
         yield names
 
 
-def _is_in_output(path, staged):
-    return path is not None and path.is_relative_to(staged.parents[2])
+def _is_copy(tensor):
+    """Finished bytes are copied as a stored tensor with no name."""
+    return isinstance(tensor, Stored) and not tensor.name
