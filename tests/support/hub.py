@@ -47,6 +47,8 @@ class StandInHub:
         self.token = None
         """If set, the repository is gated."""
         self.signature = 0
+        self.offers_xet = False
+        """Xet gets as far as asking how to put a file together, and that reply stalls."""
         self.rate = None
         """Bytes a second, over all connections."""
         self.latency = 0.0
@@ -139,6 +141,12 @@ class _Handler(BaseHTTPRequestHandler):
         admitted = hub.token in (None, token)
         if hub.refusal:
             self.reply(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
+        elif "/reconstructions/" in url.path:
+            while not hub._closed:
+                time.sleep(0.01)
+        elif url.path == "/xet-token":
+            access = {"X-Xet-Access-Token": "none", "X-Xet-Token-Expiration": 1 << 32}
+            self.reply(200, access | {"X-Xet-Cas-Url": hub.storage_url})
         elif on_storage and (query["signature"] != [str(hub.signature)] or query.get("range", [wanted]) != [wanted]):
             self.reply(403)
         elif on_storage:
@@ -152,6 +160,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif lfs := hub.commits[match[1]][unquote(match[2])].get("lfs"):
             location = f"{hub.storage_url}/{match[1]}/{match[2]}?signature={hub.signature}&range={wanted or ''}"
             linked = {"X-Repo-Commit": match[1], "X-Linked-Etag": f'"{lfs["oid"]}"', "X-Linked-Size": lfs["size"]}
+            if hub.offers_xet:
+                linked |= {"X-Xet-Hash": lfs["oid"], "X-Xet-Refresh-Route": f"{hub.url}/xet-token"}
             self.reply(302, linked | {"Location": location})
         else:
             self.send_file(hub, match[1], unquote(match[2]))

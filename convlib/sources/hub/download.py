@@ -10,7 +10,6 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import WeakFileLock, tqdm
-from huggingface_hub.utils._xet import abort_xet_session
 
 from convlib.errors import Cancelled
 from convlib.sources.hub.client import AGENT, RETRIES, asking
@@ -51,9 +50,12 @@ def download(remote: Remote, cancelled: Event, *, replace: bool) -> None:
     except (Cancelled, KeyboardInterrupt):
         # Until it has started, a partial file is that of another program, which the library is waiting for.
         if started.is_set():
-            abort_xet_session()
             for part in remote.repository.partial_files(remote.digest):
                 part.unlink(missing_ok=True)
+            # What the library does on Ctrl-C, which only the main thread receives. It has no public name.
+            from huggingface_hub.utils._xet import abort_xet_session
+
+            abort_xet_session()
         raise
     _name_snapshot(remote.repository, remote.commit)
 

@@ -4,14 +4,19 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from threading import Lock
+from typing import Any
 
 import httpx2
-from huggingface_hub import constants, get_hf_file_metadata
-from huggingface_hub.utils import build_hf_headers, http_stream_backoff
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, http_stream_backoff
 
 from convlib.sources.hub.client import AGENT, RETRIES, asking
 from convlib.sources.hub.connections import BLOCK, run_all
 from convlib.sources.hub.repository import Remote
+
+# The library waits out 429 and 5xx for as long as the Hub asks. If it also retried a failed connection, it would close
+# the session under the other threads.
+PATIENCE: dict[str, Any] = {"timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT, "retry_on_exceptions": ()}
 
 # Where each file's bytes are. Going straight there spares the Hub's rate limit, which would count every range.
 _locations: dict[str, str] = {}
@@ -40,9 +45,9 @@ def fetch(remote: Remote, offset: int, size: int, put: Callable[[int, bytes], No
     filled = failures = 0
     with asking(remote):
         while filled < size:
-            before, location = filled, _locate(remote)
+            before = filled
             try:
-                for chunk in _chunks(remote, location, offset + filled, offset + size):
+                for chunk in _chunks(remote, offset + filled, offset + size):
                     put(filled, chunk)
                     filled += len(chunk)
             except (httpx2.RequestError, _WrongReply) as error:
@@ -60,20 +65,18 @@ def _locate(remote: Remote) -> str:
     """Ask by HEAD and with no Range, since storage may bind its signature to the range that was asked for."""
     with _locks.setdefault(remote.url, Lock()):
         if remote.url not in _locations:
-            # By default the library asks for Xet's description of the file, which names no URL.
-            metadata = get_hf_file_metadata(remote.url, headers={"Accept": "*/*"}, retry_on_errors=True, **AGENT)
-            _locations[remote.url] = metadata.location
+            response = http_backoff("HEAD", remote.url, headers=_headers(remote, remote.url), **PATIENCE)
+            # Storage may well refuse a HEAD. Only its address is wanted.
+            if remote.repository.serves(str(response.url)):
+                hf_raise_for_status(response)
+            _locations[remote.url] = str(response.url)
         return _locations[remote.url]
 
 
-def _chunks(remote: Remote, location: str, start: int, stop: int) -> Iterator[bytes]:
-    """The range's bytes as they arrive. The library waits out 429 and 5xx for as long as the Hub asks."""
-    on_hub = remote.repository.serves(location)
-    headers = build_hf_headers(token=None if on_hub else False, **AGENT)
-    headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    # If it retried a failed connection, it would close the session under the other threads.
-    with http_stream_backoff("GET", location, headers=headers, timeout=timeout, retry_on_exceptions=()) as response:
+def _chunks(remote: Remote, start: int, stop: int) -> Iterator[bytes]:
+    location = _locate(remote)
+    headers = _headers(remote, location) | {"Range": f"bytes={start}-{stop - 1}"}
+    with http_stream_backoff("GET", location, headers=headers, **PATIENCE) as response:
         if not response.is_success:
             with _locks[remote.url]:
                 if _locations.get(remote.url) == location:
@@ -88,6 +91,11 @@ def _chunks(remote: Remote, location: str, start: int, stop: int) -> Iterator[by
             yield chunk
     if start < stop:
         raise _WrongReply("the reply is too short")
+
+
+def _headers(remote: Remote, url: str) -> dict[str, str]:
+    token = None if remote.repository.serves(url) else False
+    return build_hf_headers(token=token, **AGENT) | {"Accept-Encoding": "identity"}
 
 
 def _is_range(response: httpx2.Response, remote: Remote, start: int, stop: int) -> bool:

@@ -97,18 +97,23 @@ def test_a_download_that_was_never_checked_is_not_trusted(hub):
     assert hub.matches()
 
 
-def test_a_stop_waits_for_no_reply_and_leaves_no_part(hub):
+@pytest.mark.parametrize("xet", [False, True])
+def test_a_stop_ends_the_transfer_and_leaves_no_part(hub, xet, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
     file, stop = first_shard(hub), Event()
     assert list(file.producer.download.disk_needed.values()) == [file.size]
-    hub.hold = lambda name, start: True
+    hub.requests.clear()
+    hub.offers_xet, hub.hold = xet, lambda name, start: True
     with ThreadPoolExecutor() as pool:
         running = pool.submit(file.producer.download.run, stop)
-        until(lambda: parts(hub))
+        until(lambda: any(each.on_storage and ("reconstructions" in each.path) == xet for each in hub.requests))
         stop.set()
         with pytest.raises(Cancelled):
             running.result(timeout=60)
-    until(lambda: not parts(hub))
-    assert not file.local_path
+    hub.hold = lambda name, start: False
+    # The library holds this for as long as it transfers.
+    with WeakFileLock(hub.cache / ".locks" / "models--acme--tiny" / f"{file.remote.digest}.lock", timeout=60):
+        assert not parts(hub) and not file.local_path
 
 
 def test_dead_parts_are_removed_and_live_ones_are_not(hub):
