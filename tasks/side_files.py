@@ -2,19 +2,17 @@
 
 from convlib.artifact import Artifact, copied
 from convlib.model import Model
+from convlib.sources.kinds import CARD
 
 # These describe the source's own weights, and would be wrong beside the new ones.
-ABOUT_THE_SOURCE = (
-    "conversion.json",
-    "quantization.json",
-    "quantize_config.json",
-    "hf_quant_config.json",
-    "adapter_config.json",
-    "MANIFEST.json",
-    "SHA256SUMS",
-)
+ABOUT_THE_SOURCE = ("quantization.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 def side_files(model: Model, *written: str) -> list[Artifact]:
     """Tokenizer, templates, processor settings, code and licences, but for the paths that the target writes itself."""
-    return copied({path: file for path, file in model.files.items() if path not in (*ABOUT_THE_SOURCE, *written)})
+    # Macs and exFAT take names that differ only in case for one file.
+    left_out = {path.casefold() for path in (*ABOUT_THE_SOURCE, *written)}
+    if model.adapters:
+        # The base model's card describes another model.
+        left_out.add(CARD.casefold())
+    return copied({path: file for path, file in model.files.items() if path.casefold() not in left_out})

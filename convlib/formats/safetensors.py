@@ -2,20 +2,25 @@
 
 import json
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from operator import itemgetter
+from typing import Annotated, Any
 
 import msgspec
 
 from convlib.artifact import Slot
 from convlib.errors import ConvlibError
 from convlib.files import SourceFile
-from convlib.tensor.base import Tensor
+from convlib.tensor.base import Shape, Tensor
 from convlib.tensor.dtypes import ITEM_SIZES
 from convlib.tensor.stored import Stored
 
 MAX_HEADER = 100_000_000
+MAX_TENSORS = 500_000
 MAX_AXES = 32
 LFS_POINTER = b"version "
 
@@ -23,12 +28,35 @@ LFS_POINTER = b"version "
 class Incomplete(ConvlibError):
     """The file is shorter than it should be, as during a download."""
 
+    path: str | None = None
+    """The file within its folder, where that is known."""
+
 
 @dataclass(frozen=True)
 class Header:
     tensors: dict[str, Stored]
     """In the order of their bytes."""
     metadata: dict[str, str]
+
+
+class CutShort(Incomplete):
+    """The header is whole, and the tensors are not."""
+
+    header: Header
+
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Placed = tuple[int, int, Stored]
+"""A tensor after its offset and its size in bytes."""
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[Count, ...]
+    data_offsets: tuple[Count, Count]
+
+
+_ENTRY = msgspec.json.Decoder(_Entry)
 
 
 def read_header(file: SourceFile) -> Header:
@@ -42,7 +70,7 @@ def header_text(file: SourceFile) -> bytes:
     if prefix == LFS_POINTER:
         raise Incomplete(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if prefix.startswith(b"GGUF"):
-        raise ConvlibError(f"{file.name} is GGUF, which is not read as a source. Give the model's safetensors.")
+        raise ConvlibError(f"{file.name} is GGUF, not safetensors. To convert it, make its name end in .gguf.")
     length = int.from_bytes(prefix, "little")
     if length > MAX_HEADER:
         raise ConvlibError(f"{file.name} is not safetensors: its header would take {length:,} bytes, over 100 MB.")
@@ -53,67 +81,80 @@ def header_text(file: SourceFile) -> bytes:
 
 def parse_header(file: SourceFile, text: bytes) -> Header:
     """The header whose JSON is `text`."""
-
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        entries = dict(pairs)
-        if len(entries) < len(pairs):
-            seen: set[str] = set()
-            repeated = next(name for name, _ in pairs if name in seen or seen.add(name))  # type: ignore[func-returns-value]
-            raise ConvlibError(f"{file.name} lists {repeated!r} twice. Save or download it again.")
-        return entries
-
+    # A matrix takes five commas. Counting them bounds the memory before any is spent.
+    if text.count(b",") > 5 * MAX_TENSORS:
+        raise ConvlibError(f"{file.name} has more in its header than the limit of {MAX_TENSORS:,} tensors.")
     try:
-        # Python's parser alone sees repeated names, but it lets NaN and half a surrogate pair through.
-        msgspec.json.decode(text, type=msgspec.Raw)
-        entries = json.loads(text.decode(), object_pairs_hook=without_duplicates)
+        # The decoder does not look at the text that it skips.
+        if not text.isascii():
+            text.decode()
+        entries = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError):
-        entries = None
-    if not isinstance(entries, dict):
-        raise ConvlibError(f"{file.name} is not safetensors: its header is not a JSON object. Download it again.")
-    metadata = entries.pop("__metadata__", None)
-    metadata = {} if metadata is None else metadata
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise ConvlibError(f"{file.name} has a __metadata__ entry that is not an object of strings. Save it again.")
-    start = 8 + len(text)
-    tensors = [_stored(file, start, name, entry) for name, entry in entries.items()]
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
-    _check_ranges(file, start, tensors)
-    return Header({tensor.name: tensor for tensor in tensors}, metadata)
-
-
-def _stored(file: SourceFile, start: int, name: str, entry: Any) -> Stored:
+        raise ConvlibError(
+            f"{file.name} is not safetensors: its header is not a JSON object. Download it again."
+        ) from None
     try:
-        dtype, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        well_formed = isinstance(dtype, str) and isinstance(shape, list)
-        well_formed = well_formed and all(type(n) is int and 0 <= n < 1 << 64 for n in (*shape, first, last))
-    except (KeyError, TypeError, ValueError):
-        well_formed = False
+        metadata = msgspec.json.decode(entries.pop("__metadata__", b"null"), type=dict[str, str] | None)
+    except ValueError:
+        raise ConvlibError(
+            f"{file.name} has a __metadata__ entry that is not an object of strings. Save it again."
+        ) from None
+    if text.count(b'"data_offsets"') > len(entries):
+        _check_no_repeats(file, text)
+    start = 8 + len(text)
+    placed = sorted((_placed(file, start, name, entry) for name, entry in entries.items()), key=itemgetter(0, 1))
+    header = Header({tensor.name: tensor for _, _, tensor in placed}, metadata or {})
+    _check_ranges(file, start, placed, header)
+    return header
+
+
+def _check_no_repeats(file: SourceFile, text: bytes) -> None:
+    """The decoder lets the last of two names win."""
+    for name, count in Counter(re.findall(rb'"([^"]*)"\s*:\s*\{', text)).most_common(1):
+        if count > 1:
+            raise ConvlibError(f"{file.name} lists {name.decode()!r} twice. Save or download it again.")
+
+
+def _placed(file: SourceFile, start: int, name: str, text: msgspec.Raw) -> Placed:
     if not name.isprintable():
         raise ConvlibError(f"{file.name} has a tensor whose name cannot be printed: {name!r}. Save it again.")
-    if not well_formed:
-        raise ConvlibError(f"{file.name} has a malformed entry for {name!r}. Download it again.")
-    if dtype not in ITEM_SIZES:
-        raise ConvlibError(f"{name} in {file.name} has the type {dtype!r}, which convlib does not read.")
-    # NumPy's limits, which hold even for an empty tensor.
-    if len(shape) > MAX_AXES or math.prod(filter(None, shape)) >= 1 << 60:
+    try:
+        entry = _ENTRY.decode(text)
+    except ValueError:
+        raise ConvlibError(f"{file.name} has a malformed entry for {name!r}. Download it again.") from None
+    if entry.dtype not in ITEM_SIZES:
+        raise ConvlibError(f"{name} in {file.name} has the type {entry.dtype!r}, which convlib does not read.")
+    layout = _layout(entry.dtype, entry.shape) if len(entry.shape) <= MAX_AXES else None
+    if not layout:
         raise ConvlibError(f"{name} in {file.name} has a shape that is too large. Download it again.")
-    if last - first != math.prod(shape) * ITEM_SIZES[dtype]:
-        raise ConvlibError(f"{name} in {file.name} has {last - first:,} bytes, which does not fit {dtype}{shape}.")
-    return Stored(tuple(shape), dtype, file, start + first, name)
+    (dtype, shape, size), (first, last) = layout, entry.data_offsets
+    if last - first != size:
+        raise ConvlibError(f"{name} in {file.name} has {last - first:,} bytes, which does not fit {dtype}{[*shape]}.")
+    return start + first, size, Stored(shape, dtype, file, start + first, name)
 
 
-def _check_ranges(file: SourceFile, end: int, tensors: list[Stored]) -> None:
-    for tensor in tensors:
-        if tensor.offset != end:
-            fault = "overlaps the tensor before it" if tensor.offset < end else "starts after a gap, out of range"
+@lru_cache(1024)
+def _layout(dtype: str, shape: Shape) -> tuple[str, Shape, int] | None:
+    """The type, shape and bytes, as objects that equal tensors share. None past NumPy's limit, even if it is empty."""
+    if math.prod(filter(None, shape)) >= 1 << 60:
+        return None
+    return dtype, shape, math.prod(shape) * ITEM_SIZES[dtype]
+
+
+def _check_ranges(file: SourceFile, end: int, placed: list[Placed], header: Header) -> None:
+    for offset, size, tensor in placed:
+        if offset != end:
+            fault = "overlaps the tensor before it" if offset < end else "starts after a gap, out of range"
             raise ConvlibError(f"{tensor.name} in {file.name} {fault}. Download the file again.")
-        end += tensor.nbytes
+        end += size
     if end > file.size:
-        cut_off = next(tensor.name for tensor in tensors if tensor.offset + tensor.nbytes > file.size)
-        missing = f"{end - file.size:,} byte{'s' * (end - file.size > 1)}"
-        raise Incomplete(
+        cut_off = next(tensor.name for offset, size, tensor in placed if offset + size > file.size)
+        missing = "1 byte" if end - file.size == 1 else f"{end - file.size:,} bytes"
+        error = CutShort(
             f"{file.name} is {missing} shorter than its header says, from {cut_off} on. Download it again."
         )
+        error.header = header
+        raise error
     if end < file.size:
         raise ConvlibError(f"{file.name} is {file.size - end:,} bytes longer than its header says. Download it again.")
 

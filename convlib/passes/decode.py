@@ -19,6 +19,10 @@ from convlib.tensor.mlx_encoding import mlx_encoding
 
 def unpack(model: Model) -> Model:
     """The model with each packed weight as a tensor that decodes on demand. A plain model is returned as it is."""
+    if model.gguf:
+        from convlib.sources.gguf.restoring import restored
+
+        return restored(model)
     packing = recognise(model)
     if packing.unreadable:
         raise ConvlibError(

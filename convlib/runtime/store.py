@@ -12,6 +12,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
@@ -20,10 +21,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from convlib.errors import BadValues, ConvlibError
+from convlib.errors import BadValues
 from convlib.files import LocalFile
-from convlib.formats.safetensors import read_header
 from convlib.runtime import arrays
+from convlib.sources.checkpoint import Reading
+from convlib.sources.folder import list_local
+from convlib.sources.weights import every_file
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast as cast_tensor
 from convlib.tensor.dtypes import FLOATS
@@ -46,7 +49,7 @@ class MappedFile(LocalFile):
                 np.copyto(run, np.frombuffer(mapped, np.uint8, len(run), offset))
 
 
-READERS = {"mlx": LocalFile, "memmap": MappedFile}
+READERS = ("mlx", "memmap")
 
 
 class WeightStore:
@@ -63,18 +66,18 @@ class WeightStore:
         if cast is not None and cast not in (mx.bfloat16, mx.float16, mx.float32):
             raise ValueError(f"cast must be mx.bfloat16, mx.float16 or mx.float32, not {cast!r}")
         self.path, self.cast, self.reader = Path(path).expanduser(), cast, reader
-        self.files = [self.path] if self.path.is_file() else sorted(self.path.glob("[!.]*.safetensors"))
-        if not self.files:
+        listing = list_local(self.path.absolute()) if self.path.exists() else None
+        if not listing or not (weights := every_file(listing)).paths:
             raise FileNotFoundError(f"No safetensors weights at {self.path}")
-        self.index: dict[str, Path] = {}
-        self._stored: dict[str, Stored] = {}
-        for file in self.files:
-            tensors = read_header(READERS[reader].open(file.absolute())).tensors
-            if repeated := min(tensors.keys() & self.index.keys(), default=None):
-                both = f"{self.index[repeated].name} and {file.name}"
-                raise ConvlibError(f"{repeated} is in both {both}. Remove the file that does not belong.")
-            self.index |= dict.fromkeys(tensors, file)
-            self._stored |= tensors
+        if reader == "memmap":
+            local = {name: file for name, file in listing.files.items() if isinstance(file, LocalFile)}
+            mapped = {name: MappedFile(**vars(file)) for name, file in local.items()}
+            listing = replace(listing, files={**listing.files, **mapped})
+        model = Reading(listing).read_weights(weights)
+        self.files = [self.path] if listing.named else [self.path / name for name in weights.paths]
+        paths = dict(zip(model.weight_files, self.files, strict=True))
+        self._stored: dict[str, Stored] = {key: tensor.leaves[0] for key, tensor in model.tensors.items()}
+        self.index: dict[str, Path] = {key: paths[tensor.file] for key, tensor in self._stored.items()}
         self.cache: OrderedDict[Any, Any] = OrderedDict()
         self.cache_limit = int(cache_gb * 1024**3)
         self.cached_bytes = self.loads = self.bytes_read = 0

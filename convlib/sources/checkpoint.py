@@ -1,122 +1,254 @@
-"""Reading a listing of files into a Model, from headers alone. Where the files lie is the caller's business."""
+"""The one reading of a folder, from headers alone. Every file in it gets a Fate, and where it lies does not matter."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any, Literal
 
 from convlib.errors import ConvlibError, some
 from convlib.files import SourceFile
-from convlib.formats.safetensors import Header, Incomplete, read_header
-from convlib.formats.shards import INDEX
+from convlib.formats.gguf.names import is_gguf
+from convlib.formats.safetensors import CutShort, Header, Incomplete
 from convlib.model import Model, Origin
+from convlib.sources import kinds, roles
+from convlib.sources import listing as listings
+from convlib.sources import weights as weight_files
+from convlib.sources.carried import files_by_name, files_by_reference, output_paths
+from convlib.sources.checking import arrived, checked, is_expected, read_settings
+from convlib.sources.listing import Listing, legible
+from convlib.sources.modules import inner_folder, lifted
+from convlib.sources.weights import CHOSEN_BY_CONFIG, Weights, no_weights
 from convlib.tensor.stored import Stored
 
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-IN_PROGRESS = (".incomplete", ".part", ".partial", ".aria2", ".crdownload", ".tmp")
-# Weights in any format, their indexes, and downloads in progress.
-NOT_SIDE_FILES = (
-    *PICKLES,
-    *(".safetensors", ".index.json", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".npz", ".tflite"),
-    *(*IN_PROGRESS, ".lock"),
-)
-SIDE_FOLDERS = ("additional_chat_templates", "1_Pooling")
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapters.safetensors")
-USUAL_FILES = re.compile(
-    r"(\w+_)?config\.json|(tokenizer|spiece|vocab|merges|tekken|added_tokens|special_tokens_map|chat_template)\.\w+"
-    r"|quantization\.json|model_info\.json|additional_chat_templates/.*|(LICENSE|NOTICE|USE_POLICY|USAGE_POLICY)[\w.]*"
-)
-SHARD_NAME = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
-File = TypeVar("File", bound=SourceFile)
+Wanted = Literal["model", "adapter", "either"]
+NAMES_IN_A_NOTE = 12
 
 
-def is_side_file(path: str) -> bool:
-    parts = PurePosixPath(path).parts
-    placed = len(parts) == 1 or (len(parts) == 2 and parts[0] in SIDE_FOLDERS)
-    return placed and not parts[-1].startswith(".") and not path.endswith(NOT_SIDE_FILES) and path != "config.json"
+class Fate(Enum):
+    READ = "read"
+    CARRIED = "carried over"
+    IRRELEVANT = "irrelevant"
+    LEFT_OUT = "left out"
+    REFUSED = "refused"
 
 
-def one_file(name: str, listing: Mapping[str, File]) -> dict[str, File]:
-    """The listing for a checkpoint of one file, which takes config and side files from its folder."""
-    # The folder may be Downloads, and the output may be published, so only a model's usual files go along.
-    usual = (path for path in listing if USUAL_FILES.fullmatch(path))
-    beside = {path: listing[path] for path in usual if is_side_file(path) or path == "config.json"}
-    beside.pop(name, None)
-    return beside | {name if name.endswith(PICKLES) else "model.safetensors": listing[name]}
+@dataclass(frozen=True)
+class Fault:
+    error: ConvlibError
+    path: str | None
+    """The file to blame, if it is one."""
 
 
-def stays_inside(path: str) -> bool:
-    return "\0" not in path and not path.startswith("/") and ".." not in path.split("/")
+def read_model(listing: Listing) -> Model:
+    # An adapter still passes here, until all callers ask for it by name.
+    return Reading(listing).read("either")
 
 
-def read_checkpoint(
-    origin: Origin,
-    listing: Mapping[str, SourceFile],
-    read_headers: Callable[[list[Any]], Iterable[Header]] = lambda files: map(read_header, files),
-) -> Model:
-    """`listing` holds the files by relative path."""
-    weight_map = read_index(listing)
-    paths = sorted(expected_paths(origin, listing, weight_map))
-    if missing := [path for path in paths if path not in listing]:
-        raise Incomplete(f"{origin.name} lacks {some(missing)}. Download it, or set `wait` if it is on its way.")
-    tensors: dict[str, Stored] = {}
-    metadata: dict[str, str] = {}
-    for path, header in zip(paths, read_headers([listing[path] for path in paths]), strict=True):
-        if repeated := sorted(header.tensors.keys() & tensors.keys()):
-            other = tensors[repeated[0]].file.name
-            raise ConvlibError(f"{repeated[0]} is in both {other} and {path}. Remove the file that does not belong.")
-        tensors |= header.tensors
-        metadata |= header.metadata
-    for name, path in weight_map.items():
-        if name not in tensors:
-            raise ConvlibError(f"The index puts {name} in {path}, which does not hold it. Download both again.")
-    if not tensors:
-        raise ConvlibError(f"{origin.name} holds no tensors. Save or download it again.")
-    strays = sorted(path for path in listing if path.endswith(".safetensors") and "/" not in path and path not in paths)
-    return Model(
-        origin,
-        config=listing["config.json"].read_json() if "config.json" in listing else {},
-        tensors=tensors,
-        files={path: listing[path] for path in sorted(listing) if is_side_file(path)},
-        weight_files=tuple(listing[path] for path in paths),
-        metadata=metadata,
-        notes=(f"Not part of the checkpoint, so not read: {some(strays)}.",) if strays else (),
-    )
+def read_adapter(listing: Listing) -> Model:
+    return Reading(listing).read("adapter")
+
+
+@dataclass
+class Reading:
+    listing: Listing
+    lenient: bool = False
+    """Collect the faults and go on with what can be read, where a conversion stops at the first."""
+    fetches: bool = True
+    """Whether a tokenizer on the Hub is fetched, to be checked."""
+    weights: Weights | None = None
+    """Chosen by `read`, unless they are given."""
+    faults: list[Fault] = field(default_factory=list)
+    headers: dict[str, Header] = field(default_factory=dict)
+    """Those of the weight files that are whole."""
+    _fates: dict[str, Fate] = field(default_factory=dict)
+
+    def read(self, wanted: Wanted) -> Model:
+        with self._blaming(kinds.MODULES):
+            self._lift_inner_folder()
+        if wanted != "adapter" and (path := roles.gguf_source(self.listing)):
+            return self._with_notes(self._read_gguf(path))
+        config = self._read_config()
+        is_adapter = wanted == "adapter" or (wanted == "either" and roles.holds_only_an_adapter(self.listing))
+        with self._blaming(None):
+            self.weights = self.weights or roles.choose_weights(self.listing, config, is_adapter)
+            if not self.weights:
+                raise no_weights(self.listing)
+        model = self.read_weights(self.weights) if self.weights else Model(self.listing.origin, {}, {}, {})
+        # An output's weights have the usual names, and the key would send transformers looking for others.
+        config.pop(CHOSEN_BY_CONFIG, None)
+        model = replace(model, config=config, files=self._carry(config, is_adapter))
+        if is_adapter:
+            for path, error in roles.other_trained_state(self.listing, self._unclaimed()).items():
+                self._refuse(error, path)
+        elif wanted == "model":
+            with self._blaming(None):
+                roles.check_is_no_adapter(model)
+        return self._with_notes(model)
+
+    def read_weights(self, weights: Weights) -> Model:
+        """A Model of the tensors alone."""
+        self._fates |= dict.fromkeys((weights.name, *weights.paths), Fate.READ)
+        files = self._weight_files(weights.paths)
+        tensors: dict[str, Stored] = {}
+        metadata: dict[str, str] = {}
+        for path, header in self._read_headers(files):
+            if repeated := min((name for name in header.tensors if name in tensors), default=None):
+                both = f"{tensors[repeated].file.name} and {files[path].name}"
+                remedy = f"Remove the file that does not belong, or name one, such as {self.listing.address(path)}."
+                self._refuse(ConvlibError(f"{repeated} is in both {both}. {remedy}"), None)
+            tensors |= header.tensors
+            metadata |= header.metadata
+        if len(self.headers) == len(weights.paths):
+            with self._blaming(None):
+                self._check_all_there(weights, tensors)
+        return Model(self.listing.origin, {}, tensors, {}, tuple(files.values()), metadata)
+
+    @property
+    def fates(self) -> dict[str, Fate]:
+        """By path. A subfolder that the model has no part in counts as one, and ends in a slash."""
+        return dict(sorted((self._fates | {path: _fate_of_a_stray(path) for path in self._unclaimed()}).items()))
+
+    def _unclaimed(self) -> list[str]:
+        entered = {path.rpartition("/")[0] for path in self._fates}
+        paths = [path for folder in sorted(entered | {""}) for path in self.listing.under(folder)]
+        reached = {folder.partition("/")[0] for folder in entered}
+        paths += [f"{folder}/" for folder in self.listing.folders if folder not in reached]
+        return [path for path in paths if path not in self._fates]
+
+    def _with_notes(self, model: Model) -> Model:
+        left_out = [legible(path) for path, fate in self.fates.items() if fate is Fate.LEFT_OUT]
+        notes = [*self.listing.notes, *model.notes]
+        # The neighbours of a file that was named are not expected to go with it.
+        if left_out and not self.listing.named:
+            names = some(left_out, NAMES_IN_A_NOTE)
+            notes.append(f"Left out of {self.listing.origin.name}, as no part of the model: {names}.")
+        return replace(model, notes=tuple(notes))
+
+    def _lift_inner_folder(self) -> None:
+        if not self.listing.named and (folder := inner_folder(self.listing)):
+            roles.check_nothing_above(self.listing, folder)
+            self._fates |= dict.fromkeys(self.listing.under(folder), Fate.READ)
+            self.listing = lifted(self.listing, folder)
+
+    def _read_gguf(self, path: str) -> Model:
+        from convlib.sources.gguf import read_gguf
+
+        self.weights = Weights(path, roles.gguf_splits(path))
+        self._fates |= dict.fromkeys(self.weights.paths, Fate.READ)
+        # GGUF holds its own config and tokenizer. A projector beside it is the user's to keep.
+        self._fates |= {name: Fate.LEFT_OUT for name in self._unclaimed() if is_gguf(name)}
+        files = self._weight_files(self.weights.paths)
+        if not self.faults:
+            with self._blaming(path):
+                return read_gguf(self.listing.origin, files, path)
+        return Model(self.listing.origin, {}, {}, {})
+
+    def _read_config(self) -> dict[str, Any]:
+        if is_expected(self.listing, kinds.CONFIG):
+            self._fates[kinds.CONFIG] = Fate.READ
+            with self._blaming(kinds.CONFIG):
+                return read_settings(self.listing, kinds.CONFIG)
+        return {}
+
+    def _carry(self, config: Mapping[str, Any], is_adapter: bool) -> dict[str, SourceFile]:
+        found = files_by_name(self.listing)
+        with self._blaming(None):
+            found = files_by_reference(self.listing, config) | found
+        if is_adapter and is_expected(self.listing, kinds.ADAPTER_CONFIG):
+            found[kinds.ADAPTER_CONFIG] = kinds.SETTINGS
+        files = {}
+        for path, output_path in output_paths(found).items():
+            if path not in self._fates:
+                self._fates[path] = Fate.READ if path == kinds.ADAPTER_CONFIG else Fate.CARRIED
+                with self._blaming(path):
+                    files[output_path] = self._side_file(path, found[path])
+        return dict(sorted(files.items()))
+
+    def _side_file(self, path: str, kind: kinds.Kind) -> SourceFile:
+        if not self.fetches and kind is not kinds.SETTINGS and self.listing.origin.on_hub:
+            return arrived(self.listing, path)
+        return checked(self.listing, path, kind)
+
+    def _weight_files(self, paths: Sequence[str]) -> dict[str, SourceFile]:
+        if missing := [path for path in paths if not self.listing.find(path)]:
+            name = self.listing.origin.name
+            error = Incomplete(f"{name} lacks {some(missing)}. Download it, or set `wait` if it is on its way.")
+            for path in missing:
+                self._refuse(error, path)
+        files = {}
+        for path in filter(self.listing.find, paths):
+            with self._blaming(path):
+                files[path] = arrived(self.listing, path)
+        return files
+
+    def _read_headers(self, files: Mapping[str, SourceFile]) -> Iterator[tuple[str, Header]]:
+        try:
+            self.headers = dict(zip(files, self.listing.read_headers(list(files.values())), strict=True))
+        except ConvlibError:
+            if not self.lenient:
+                raise
+        for path, file in files.items():
+            try:
+                if path not in self.headers:
+                    (self.headers[path],) = self.listing.read_headers([file])
+                yield path, self.headers[path]
+            except ConvlibError as error:
+                self._refuse(error, path)
+                if isinstance(error, CutShort):
+                    yield path, error.header
+
+    def _check_all_there(self, weights: Weights, tensors: Mapping[str, Stored]) -> None:
+        for name, path in weights.index.weight_map.items():
+            if name not in tensors:
+                raise ConvlibError(
+                    f"The index puts {name} in {path}, which does not hold it. "
+                    f"Download both again, or remove {weights.name} if it is left from another model."
+                )
+        if not tensors:
+            raise ConvlibError(f"{self.listing.origin.name} holds no tensors. Save or download it again.")
+
+    @contextmanager
+    def _blaming(self, path: str | None) -> Iterator[None]:
+        try:
+            yield
+        except ConvlibError as error:
+            self._refuse(error, path)
+
+    def _refuse(self, error: ConvlibError, path: str | None) -> None:
+        if not self.lenient:
+            raise error
+        if isinstance(error, Incomplete):
+            path = error.path or path
+        self.faults.append(Fault(error, path))
+        if path:
+            self._fates[path] = Fate.REFUSED
+
+
+def _fate_of_a_stray(path: str) -> Fate:
+    return Fate.IRRELEVANT if kinds.is_irrelevant(path) else Fate.LEFT_OUT
+
+
+# The names below stay until the Hub and `verify` have moved to Listing and to `weights`.
+
+
+class _OneFile(dict[str, SourceFile]):
+    named: str
+
+
+def one_file(name: str, listing: Mapping[str, SourceFile]) -> Mapping[str, SourceFile]:
+    files = _OneFile(listing)
+    files.named = name
+    return files
+
+
+def read_checkpoint(origin: Origin, files: Mapping[str, SourceFile], read_headers: Any) -> Model:
+    return read_model(Listing(origin, files, getattr(files, "named", None), (), read_headers))
 
 
 def read_index(listing: Mapping[str, SourceFile]) -> dict[str, str]:
-    """Each tensor's file, or nothing if there is no index."""
-    indexes = sorted(path for path in listing if path.endswith(".safetensors.index.json") and "/" not in path)
-    if not indexes:
-        return {}
-    if INDEX not in indexes and len(indexes) > 1:
-        raise ConvlibError(f"There are several indexes: {some(indexes)}. Keep the one to convert.")
-    index = INDEX if INDEX in indexes else indexes[0]
-    weight_map = listing[index].read_json().get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(path, str) for path in weight_map.values()):
-        raise ConvlibError(f"{index} has no weight_map of tensor names to files. Download it again.")
-    for path, name in {path: name for name, path in weight_map.items()}.items():
-        if not stays_inside(path):
-            raise ConvlibError(f"{index} puts {name} in {path!r}, outside the model's folder, which is not read.")
-    return {name: path.removeprefix("./") for name, path in weight_map.items()}
+    (file,) = listing.values()
+    return weight_files.read_index(file).weight_map
 
 
-def expected_paths(origin: Origin, listing: Mapping[str, object], weight_map: Mapping[str, str]) -> set[str]:
-    """The files that make up the checkpoint, whether or not they are there."""
-    if weight_map:
-        return set(weight_map.values())
-    found = {path for path in listing if path.endswith(".safetensors") and "/" not in path}
-    if not found:
-        if pickles := sorted(path for path in listing if path.endswith(PICKLES)):
-            raise ConvlibError(
-                f"{origin.name} has only pickled weights ({some(pickles, 2)}), which can run code and are not read. "
-                "Load it in transformers and call save_pretrained to get safetensors."
-            )
-        raise Incomplete(f"{origin.name} holds no .safetensors file. Give the folder that has the weights.")
-    # Loaders read model*.safetensors alone, so a consolidated copy or an adapter beside them is not part of it.
-    found = {path for path in found if path.startswith("model")} or found & set(ADAPTER_WEIGHTS) or found
-    for stem, width, total in {(m[1], len(m[2]), m[3]) for m in map(SHARD_NAME.fullmatch, found) if m}:
-        names = [f"{stem}-{n:0{width}d}-of-{total}.safetensors" for n in range(min(int(total), 100_000) + 1)]
-        # Some sets count from 0, and end at the total or one before it.
-        found.update(names[:-1] if names[0] in found else names[1:])
-    return found
+stays_inside = listings.stays_inside

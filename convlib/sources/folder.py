@@ -1,72 +1,90 @@
-"""A model in a local folder, or in one file."""
+"""Listing a local folder. Links are followed, as the Hub's cache needs."""
 
+import os
 import re
-from codecs import BOM_UTF8
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from convlib.errors import ConvlibError
 from convlib.files import LocalFile, SourceFile
 from convlib.model import Model, Origin
-from convlib.sources.checkpoint import SIDE_FOLDERS, one_file, read_checkpoint, read_index
+from convlib.sources.checkpoint import read_model
+from convlib.sources.listing import DeadLink, Listing, is_hidden, legible
+from convlib.sources.weights import INDEX_NAME
+
+SNAPSHOT = re.compile(r"/models--([^/]+)--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 
-@dataclass(eq=False)
-class WithoutBom(SourceFile):
-    """A side file less the mark that some editors put first. Loaders fail on it, or put it into every prompt."""
+@dataclass(frozen=True, kw_only=True)
+class LocalListing(Listing):
+    """Only the subfolders that the model needs are entered, since another may hold a data set of a million files."""
 
-    file: SourceFile
-
-    def __post_init__(self) -> None:
-        self.name, self.size = self.file.name, self.file.size - len(BOM_UTF8)
-        self.identity = self.file.identity and f"{self.file.identity}-bom"
+    folder: Path
+    subfolders: list[str]
+    nested: dict[str, SourceFile | None] = field(default_factory=dict)
+    """What was looked up in them so far."""
 
     @property
-    def local_path(self) -> Path | None:
-        return self.file.local_path
+    def folders(self) -> list[str]:
+        return self.subfolders
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        self.file.read_into(offset + len(BOM_UTF8), buffer)
+    def find(self, path: str) -> SourceFile | None:
+        if path in self.files or "/" not in path:
+            return self.files.get(path)
+        if path not in self.nested:
+            self.nested[path] = _open(self.folder, path) if path.partition("/")[0] in self.subfolders else None
+        return self.nested[path]
 
-    def check_unchanged(self) -> None:
-        self.file.check_unchanged()
+    def under(self, folder: str) -> list[str]:
+        paths = super().under(folder)
+        if folder.partition("/")[0] in self.subfolders:
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                paths += [f"{folder}/{name}" for name in os.listdir(self.folder / folder)]
+        return sorted({path for path in paths if not is_hidden(path) and self.find(path)})
+
+    def address(self, path: str) -> str:
+        return legible(str(self.folder / path))
 
 
 def read_local(path: Path) -> Model:
-    model = read_checkpoint(origin_of(path), list_local(path))
-    return replace(
-        model, files={name: WithoutBom(file) if _has_bom(file) else file for name, file in model.files.items()}
-    )
+    return read_model(list_local(path))
 
 
-def _has_bom(file: SourceFile) -> bool:
-    return file.name.endswith((".json", ".jinja")) and file.read(0, min(file.size, len(BOM_UTF8))) == BOM_UTF8
+def list_local(path: Path) -> LocalListing:
+    """`path` is a folder, or one file in it."""
+    is_folder = path.is_dir()
+    if not is_folder and not _open(path.parent, path.name):
+        raise ConvlibError(
+            f"{legible(str(path))} does not exist. "
+            "Give a folder, a .safetensors or .gguf file, or a Hub id such as owner/name."
+        )
+    folder, named = (path, None) if is_folder else (path.parent, path.name)
+    names = sorted(name for name in os.listdir(folder) if not is_hidden(name))
+    # On a Mac, the name that was typed may differ in case from the one that is listed.
+    files = {name: file for name in filter(None, (*names, named)) if (file := _open(folder, name))}
+    subfolders = [name for name in names if name not in files and os.path.isdir(folder / name)]
+    origin = origin_of(folder if named and INDEX_NAME.fullmatch(named) else path)
+    return LocalListing(origin, files, named, folder=folder, subfolders=subfolders)
 
 
-def list_local(path: Path) -> dict[str, LocalFile]:
-    """The files that a checkpoint can use, by relative path. `path` is a folder or one file."""
-    if path.is_file():
-        return one_file(path.name, _list(path.parent) | {path.name: LocalFile.open(path)})
-    if not path.is_dir():
-        raise ConvlibError(f"{path} does not exist. Give a folder, a .safetensors file or a Hub id such as owner/name.")
-    return list_folder(path)
-
-
-def list_folder(folder: Path) -> dict[str, LocalFile]:
-    listing = _list(folder)
-    nested = set(read_index(listing).values()) - listing.keys()
-    return listing | {name: LocalFile.open(folder / name) for name in nested if (folder / name).is_file()}
+def list_folder(folder: Path) -> Mapping[str, SourceFile]:
+    listing = list_local(folder)
+    paths = [*listing.top, *listing.under("additional_chat_templates")]
+    return {path: file for path in paths if (file := listing.find(path))}
 
 
 def origin_of(path: Path) -> Origin:
     """A snapshot in the Hub's cache is named after its repository."""
-    if match := re.search(r"/models--([^/]+)--([^/]+)/snapshots/([0-9a-f]{40})$", path.as_posix()):
-        return Origin(f"{match[1]}/{match[2]}", match[3], on_hub=True)
-    return Origin(path.name)
+    if match := SNAPSHOT.search(path.as_posix()):
+        return Origin(legible(f"{match[1]}/{match[2]}"), match[3], on_hub=True)
+    return Origin(legible(path.name))
 
 
-def _list(folder: Path) -> dict[str, LocalFile]:
-    """Links are followed, as the Hub's cache needs."""
-    paths = [*folder.iterdir(), *(path for side in SIDE_FOLDERS for path in folder.glob(f"{side}/*"))]
-    files = (path for path in paths if not path.name.startswith(".") and path.is_file())
-    return {path.relative_to(folder).as_posix(): LocalFile.open(path) for path in files}
+def _open(folder: Path, path: str) -> SourceFile | None:
+    """Nothing for a folder, a pipe, or a file that is not there."""
+    whole = folder / path
+    if os.path.isfile(whole):
+        return replace(LocalFile.open(whole), name=legible(path))
+    return DeadLink(legible(path)) if os.path.islink(whole) and not os.path.exists(whole) else None

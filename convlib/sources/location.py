@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Self
 
 from convlib.model import Model
-from convlib.sources.folder import read_local
+from convlib.sources.checkpoint import read_adapter, read_model
+from convlib.sources.folder import list_local
 from convlib.sources.hub import read_hub
+from convlib.sources.listing import Listing
+from convlib.steps import settled
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?(?::([\w./-]+))?", re.ASCII)
 
@@ -41,16 +44,23 @@ class Location:
 
 def open_model(location: Location, *, wait: bool = False, stream: bool = False) -> Model:
     """The model as stored, from headers alone. With `wait`, a local source is first waited for until it is whole."""
-    if location.path:
-        if wait:
-            from convlib.sources.waiting import arrivals
+    if wait and location.path:
+        from convlib.sources.waiting import await_model
 
-            for _ in arrivals(location.path):
-                pass
-        return read_local(location.path)
-    return read_hub(str(location.repository), location.revision, location.subfolder, stream)
+        return settled(await_model(location.path))
+    if not location.path:
+        return read_hub(str(location.repository), location.revision, location.subfolder, stream)
+    return read_model(list_location(location, stream=stream))
 
 
 def open_adapter(location: Location) -> Model:
-    """The adapter as stored, from headers alone."""
-    return open_model(location)
+    """The adapter as stored, from headers alone. Its config is that of a config.json in its folder, if there is one."""
+    return read_adapter(list_location(location)) if location.path else open_model(location)
+
+
+def list_location(location: Location, *, stream: bool = False) -> Listing:
+    if location.path:
+        return list_local(location.path)
+    from convlib.sources.hub import list_hub
+
+    return list_hub(str(location.repository), location.revision, location.subfolder, stream)

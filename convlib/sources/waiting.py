@@ -4,27 +4,30 @@ A model planned before the folder is complete is a guess, good only for starting
 planned again from the complete folder, so a wrong guess or a late tokenizer costs time and nothing else.
 """
 
-import json
+from __future__ import annotations
+
 import logging
-import math
-import os
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from threading import Event
 
 from convlib.cache import remembered
-from convlib.errors import ConvlibError, some
+from convlib.errors import Cancelled, ConvlibError, some
 from convlib.files import LocalFile, SourceFile
-from convlib.formats.safetensors import Header, read_header
+from convlib.formats.gguf.names import is_gguf
+from convlib.formats.safetensors import Header, Incomplete, read_header
 from convlib.model import Model
-from convlib.sources.checkpoint import IN_PROGRESS, expected_paths, read_checkpoint, read_index
-from convlib.sources.folder import list_local, origin_of
-from convlib.tensor.dtypes import ITEM_SIZES
-from convlib.tensor.stored import Stored
+from convlib.sources import kinds
+from convlib.sources.checkpoint import Reading
+from convlib.sources.folder import LocalListing, list_local
+from convlib.sources.gaps import has_gap
+from convlib.sources.guessing import Absent, guess_model
+from convlib.sources.listing import legible
+from convlib.steps import Awaiting, Step
+
+__all__ = ["Absent", "arrivals", "await_model", "log"]
 
 POLL = 0.25
 QUIET = 2.0
@@ -32,160 +35,189 @@ QUIET = 2.0
 QUIET_WITHOUT_TOKENIZER = 15.0
 ABANDONED = 60.0
 """A partial download that has not grown for this long is a leftover."""
-ZEROS = 32 << 10
-PROBES = 2048
+WEIGHTS = "a .safetensors file"
+PREALLOCATED = "it has a run of zeros, as a preallocated file does; if it is complete, leave out `wait`"
+
+Stamps = dict[str, tuple[int, ...]]
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class Absent(SourceFile):
-    """A shard that has not arrived. It can be planned with, and never read."""
-
-    name: str
-    size: int = 0
-    identity: None = None
-
-    @property
-    def at_hand(self) -> bool:
-        return False
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        raise ConvlibError(f"{self.name} has not arrived.")
+def await_model(path: Path) -> Model | Awaiting[Model]:
+    """The model if its folder is complete, and else a Step that waits until more of it is there."""
+    watch = _Watch(path)
+    watch.look()
+    return watch.outcome()
 
 
 def arrivals(path: Path) -> Iterator[Model]:
     """A guess at the model each time that more of it can be converted. Ends when the folder is complete."""
-    told, since = "", time.monotonic()
-    seen: dict[str, tuple[int, ...]] = {}
-    offered = seen
-    while True:
-        listing, shards, lacking = _look(path)
-        if (stamps := {name: file.seen for name, file in listing.items()}) != seen:
-            seen, since = stamps, time.monotonic()
-        if not lacking:
-            # Clocks differ across a network file system, so our own watch counts too.
-            quiet = max(time.monotonic() - since, time.time() - max(file.seen[2] for file in listing.values()) / 1e9)
-            has_tokenizer = any(name.startswith(("tokenizer.", "vocab.", "adapter_")) for name in listing)
-            if quiet > (QUIET if has_tokenizer or path.is_file() else QUIET_WITHOUT_TOKENIZER):
-                return
-            lacking = "" if has_tokenizer else "a tokenizer, in case one is still to come"
-        if lacking and lacking != told:
-            log.warning("Waiting in %s for %s.", path, told := lacking)
-        usable = {name: seen[name] for name in listing if name in shards or name.endswith(".json")}
-        if lacking and shards and usable != offered:
-            offered = usable
-            if model := _guess(path, listing, shards):
-                yield model
-                continue
-        time.sleep(POLL)
+    outcome = await_model(path)
+    while isinstance(outcome, Awaiting):
+        if isinstance(guess := outcome.guess(), Model):
+            yield guess
+        outcome.steps[0].run(Event())
+        outcome = outcome.then()
 
 
-def _look(path: Path) -> tuple[dict[str, LocalFile], dict[str, Header], str]:
-    """The files, the headers of the shards that are whole, and what is still to come."""
-    try:
-        if half_written := [file.name for file in path.glob("*.safetensors.index.json") if _is_cut_short(file)]:
-            return {}, {}, half_written[0]
-        listing = list_local(path) if path.exists() else {}
-        if not any(name.endswith((".safetensors", ".safetensors.index.json")) for name in listing):
-            return listing, {}, "a .safetensors file"
-        shards, lacking = {}, []
-        for name in sorted(expected_paths(origin_of(path), listing, read_index(listing))):
-            header = _whole_header(listing[name]) if name in listing else ""
-            if isinstance(header, Header):
-                shards[name] = header
-            else:
-                lacking.append(name + header)
-        if path.is_dir() and not listing.keys() & {"config.json", "adapter_config.json"}:
-            lacking.insert(0, "config.json")
-        lacking += [f"{name} (half written)" for name, file in listing.items() if _is_cut_short(file.path)]
-        return listing, shards, some(lacking or _downloads_under_way(path), 3)
-    except FileNotFoundError:
-        return {}, {}, "files that are being renamed"
+@dataclass(frozen=True)
+class _Look:
+    """The folder at one moment."""
+
+    lacking: str
+    """What is still to come. It is empty while a folder that looks complete is given time to prove it."""
+    model: Model | None = None
+    """As much of it as could be read."""
+    weight_map: dict[str, str] = field(default_factory=dict)
+    whole: dict[str, Header] = field(default_factory=dict)
+    """The shards that can be converted."""
+    usable: Stamps = field(default_factory=dict)
+    """What a guess would rest on."""
+    complete: bool = False
 
 
-def _is_cut_short(path: Path) -> bool:
-    """Whether a JSON file does not parse yet."""
+@dataclass(frozen=True, eq=False)
+class Arrival(Step):
+    """It ends when the folder is complete, or a better guess can be made."""
 
-    def parse(file: LocalFile) -> bytes:
-        with suppress(ConvlibError, ValueError, RecursionError):
-            json.loads(file.read())
-            return b""
-        return b"no"
+    watch: _Watch
+    start: _Look
 
-    return path.suffix == ".json" and _once("json", LocalFile.open(path), parse)
+    idle = True
+
+    @property
+    def name(self) -> str:
+        return f"wait:{legible(self.watch.path.name)}"
+
+    def reason(self) -> str:
+        latest = self.watch.latest
+        if latest.complete or (latest.whole and latest.usable != self.start.usable):
+            return ""
+        return f"it waits for {latest.lacking or 'the folder to stop changing'}"
+
+    def run(self, cancelled: Event) -> None:
+        while self.reason():
+            self.watch.tell()
+            time.sleep(POLL)
+            if cancelled.is_set():
+                raise Cancelled
+            self.watch.look()
 
 
-def _once(kind: str, file: LocalFile, finding: Callable[[LocalFile], bytes]) -> bool:
-    """Whether something is found in the file. One that has settled is not searched at every look."""
-    return bool(remembered(kind, file.identity, lambda: finding(file)) if file.identity else finding(file))
+@dataclass(eq=False)
+class _Watch:
+    path: Path
+    latest: _Look = field(default_factory=lambda: _Look(WEIGHTS))
+    _told: str = ""
+    _seen: Stamps = field(default_factory=dict)
+    _seen_since: float = 0.0
+    _headers: dict[Path, tuple[LocalFile, Header]] = field(default_factory=dict)
+
+    def outcome(self) -> Model | Awaiting[Model]:
+        look = self.latest
+        if look.model and look.complete:
+            return look.model
+        step = Arrival(self, look)
+
+        def guess() -> Model | None:
+            return guess_model(look.model, look.weight_map, look.whole, step) if look.model else None
+
+        return Awaiting([step], self.outcome, guess)
+
+    def tell(self) -> None:
+        if self.latest.lacking and self.latest.lacking != self._told:
+            self._told = self.latest.lacking
+            log.warning("Waiting in %s for %s.", legible(str(self.path)), self._told)
+
+    def look(self) -> None:
+        """Raises what no waiting can mend."""
+        seen = None
+        try:
+            listing = list_local(self.path)
+            seen = _stamps(listing.files)
+            self.latest = self._look(listing)
+        except (ConvlibError, FileNotFoundError):
+            if seen is not None and self.path.exists() and seen == _stamps(list_local(self.path).files):
+                raise
+            self.latest = _Look(WEIGHTS if seen is None else "files that are being written")
+
+    def _look(self, listing: LocalListing) -> _Look:
+        # A shard that has not changed stays the same object, and so its header serves again.
+        kept = {name: self._unchanged(file) for name, file in listing.files.items()}
+        reading = Reading(replace(listing, files=kept, read_headers=self._read_headers), lenient=True)
+        model = reading.read("model")
+        stamps = _stamps({**kept, **listing.nested})
+        quiet = self._quiet_for(stamps)
+        lacking = _lacking(reading)
+        for file in model.weight_files:
+            if file.name not in lacking and isinstance(file, LocalFile) and _is_preallocated(file, model):
+                lacking[file.name] = f"{file.name} ({PREALLOCATED})"
+        whole = {path: header for path, header in reading.headers.items() if legible(path) not in lacking}
+        usable = {name: stamp for name, stamp in stamps.items() if name in whole or name.endswith(".json")}
+        weight_map = reading.weights.index.weight_map if reading.weights else {}
+        look = _Look(some(lacking.values() or _downloads_under_way(self.path), 3), model, weight_map, whole, usable)
+        if look.lacking:
+            return look
+        has_tokenizer = any(kinds.carried_kind(path) is kinds.VOCABULARY for path in model.files)
+        if has_tokenizer or listing.named or model.gguf:
+            return replace(look, complete=quiet > QUIET)
+        if quiet > QUIET_WITHOUT_TOKENIZER:
+            return replace(look, complete=True)
+        return replace(look, lacking="a tokenizer, in case one is still to come")
+
+    def _quiet_for(self, stamps: Stamps) -> float:
+        """The seconds since any file changed. Clocks differ across a network file system, so our own counts too."""
+        if stamps != self._seen:
+            self._seen, self._seen_since = stamps, time.monotonic()
+        last_change = max((ctime for _, _, ctime, _ in stamps.values()), default=0) / 1e9
+        return max(time.monotonic() - self._seen_since, time.time() - last_change)
+
+    def _unchanged(self, file: SourceFile) -> SourceFile:
+        if isinstance(file, LocalFile) and file.path in self._headers:
+            earlier, _ = self._headers[file.path]
+            if (earlier.seen, earlier.identity) == (file.seen, file.identity):
+                return earlier
+        return file
+
+    def _read_headers(self, files: list[LocalFile]) -> Iterator[Header]:
+        for file in files:
+            if file.path not in self._headers or self._headers[file.path][0] is not file:
+                self._headers[file.path] = file, read_header(file)
+            yield self._headers[file.path][1]
+
+
+def _stamps(files: Mapping[str, SourceFile | None]) -> Stamps:
+    return {name: file.seen for name, file in files.items() if isinstance(file, LocalFile)}
+
+
+def _lacking(reading: Reading) -> dict[str, str]:
+    """What to say of each file that is not whole yet, by its name."""
+    listing, shards = reading.listing, reading.weights.paths if reading.weights else ()
+    if not reading.weights and not any(".safetensors" in path for path in listing.top):
+        return {WEIGHTS: WEIGHTS}
+    lacking = {}
+    for fault in reading.faults:
+        if not isinstance(fault.error, Incomplete) and fault.path not in shards:
+            raise fault.error
+        name = legible(fault.path or "more files")
+        lacking[name] = f"{name} (unfinished)" if fault.path and listing.find(fault.path) else name
+    needs_config = not listing.named and not any(map(is_gguf, shards))
+    if needs_config and not listing.find(kinds.CONFIG):
+        return {kinds.CONFIG: kinds.CONFIG} | lacking
+    return lacking
+
+
+def _is_preallocated(file: LocalFile, model: Model) -> bool:
+    def search() -> bytes:
+        leaves = (leaf for tensor in model.tensors.values() for leaf in tensor.leaves if leaf.file is file)
+        return b"gap" if has_gap(file, leaves) else b""
+
+    return bool(remembered("zero-runs", file.identity, search) if file.identity else search())
 
 
 def _downloads_under_way(path: Path) -> list[str]:
     # `hf download` keeps its partial files apart, with --local-dir and without.
     files = [*path.glob("*"), *path.glob(".cache/huggingface/download/*")]
     files += path.parents[1].glob("blobs/*") if path.parent.name == "snapshots" else []
-    partial = (file for file in files if file.name.endswith(IN_PROGRESS))
-    return sorted(file.name for file in partial if time.time() - file.stat().st_mtime < ABANDONED)
-
-
-def _whole_header(file: LocalFile) -> Header | str:
-    """The header, or a remark on why the shard cannot be read yet."""
-    try:
-        header = read_header(file)
-        if file.path.with_name(f"{file.path.name}.aria2").exists():
-            return " (aria2 is writing it)"
-        if _once("gaps", file, _gaps):
-            return " (it has a run of zeros, as a preallocated file does; if it is complete, leave out `wait`)"
-    except ConvlibError:
-        return " (half written)"
-    return header
-
-
-def _gaps(file: LocalFile) -> bytes:
-    """Not empty if the file has a hole, or a long run of zeros at one of many places."""
-    with file.path.open("rb") as opened:
-        if os.lseek(opened.fileno(), 0, os.SEEK_HOLE) < file.size:
-            return b"hole"
-    places = range(file.size - ZEROS, 0, -max(ZEROS // 2, file.size // PROBES))
-    return b"zeros" * any(not any(file.read(at, 16)) and not any(file.read(at, ZEROS)) for at in places)
-
-
-def _guess(path: Path, listing: Mapping[str, SourceFile], shards: Mapping[str, Header]) -> Model | None:
-    """The model, if every missing tensor's shape can be told from another layer or from the config."""
-    with suppress(ConvlibError, FileNotFoundError, KeyError):
-        config, weight_map = listing["config.json"].read_json(), read_index(listing)
-        # The last layer stands for the rest, since models that differ by layer mostly do so in the first few.
-        known = {
-            _without_numbers(name): tensor for header in shards.values() for name, tensor in header.tensors.items()
-        }
-        absent = {name: Absent(name) for name in set(weight_map.values()) - shards.keys()}
-        headers: dict[SourceFile, Header] = {listing[name]: header for name, header in shards.items()}
-        headers |= {file: Header({}, {}) for file in absent.values()}
-        for name, shard in weight_map.items():
-            if file := absent.get(shard):
-                like = known.get(_without_numbers(name))
-                shape, dtype = (like.shape, like.dtype) if like else _from_config(name, config, list(known.values()))
-                headers[file].tensors[name] = Stored(shape, dtype, file, file.size, name)
-                file.size += math.prod(shape) * ITEM_SIZES[dtype]
-        if weight_map:
-            return read_checkpoint(
-                origin_of(path), {**listing, **absent}, lambda files: map(headers.__getitem__, files)
-            )
-    return None
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"\.[0-9]+\.", ".#.", name)
-
-
-def _from_config(name: str, config: Mapping[str, Any], others: Sequence[Stored]) -> tuple[tuple[int, ...], str]:
-    """The tensors that a language model has only one of. Raises KeyError for any other."""
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    table, norm = ("vocab_size", "hidden_size"), ("hidden_size",)
-    keys = {"embed_tokens": table, "lm_head": table, "norm": norm}[name.removesuffix(".weight").rpartition(".")[2]]
-    shape = tuple(text[key] for key in keys)
-    vectors = [tensor.dtype for tensor in others if len(tensor.shape) == 1]
-    if not vectors or not all(type(length) is int and length > 0 for length in shape):
-        raise KeyError(name)
-    return shape, max(vectors, key=vectors.count)
+    partial = (file for file in files if file.name.endswith(kinds.IN_PROGRESS) and not file.name.startswith("._"))
+    return sorted(legible(file.name) for file in partial if time.time() - file.lstat().st_mtime < ABANDONED)

@@ -13,6 +13,7 @@ from convlib.files import LocalFile
 from convlib.reports.inspect import inspect
 from convlib.reports.inspect.patterns import patterns
 from convlib.sources.location import Location
+from tests.support.folders import POINTER, put
 from tests.support.gpt_oss import make_gpt_oss
 from tests.support.hub import StandInHub
 from tests.support.models import make_llama, save_checkpoint
@@ -91,6 +92,19 @@ def test_a_plain_model_is_not_called_quantized(tmp_path, report):
     }
     assert "No weight is quantized" in found["text"]
     assert {entry["file"] for entry in report(tmp_path / SECOND)["tensors"]} == {SECOND}
+
+
+def test_every_file_is_accounted_for(tmp_path, report):
+    make_llama(put(tmp_path, {"hf_token.txt": "", "optimizer.pt": "", "data/a": "", "vocab.txt": POINTER}))
+    found = report(tmp_path, 1)
+    assert found["folder"] == {
+        **dict.fromkeys(["config.json", "model.safetensors"], "read"),
+        **dict.fromkeys(["tokenizer.json", "tokenizer_config.json"], "carried over"),
+        **dict.fromkeys(["data/", "hf_token.txt"], "left out"),
+        "optimizer.pt": "irrelevant",
+        "vocab.txt": "refused",
+    }
+    assert "Left out      data/, hf_token.txt\n" in found["text"]
 
 
 def test_fp8_scales_are_not_parameters(tmp_path, report):

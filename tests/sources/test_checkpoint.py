@@ -7,32 +7,11 @@ import shutil
 import numpy as np
 import pytest
 
+from convlib.engine.provenance import read_provenance
 from convlib.errors import ConvlibError
 from convlib.sources.location import Location, open_model
-from convlib.tasks import convert
-from tests.support.models import BF16, differing, load_weights, random_weights, save_checkpoint
-
-SHAPES = {"a.weight": (3, 5), "b.scale": (), "c.empty": (0, 4), "d.weight": (7,), "e.weight": (2, 3, 4), "f": (1,)}
-INDEX = "model.safetensors.index.json"
-SECOND = "model-00002-of-00003.safetensors"
-
-
-def make(folder, dtype=BF16, seed=0, **layout):
-    return save_checkpoint(folder, random_weights(SHAPES, dtype, seed), {"model_type": "toy"}, **layout)
-
-
-def assert_converts_like(source, original, tmp_path):
-    (result,) = convert(source, "safetensors", output=tmp_path / "out")
-    assert load_weights(result.output).keys() == SHAPES.keys()
-    assert not differing(load_weights(result.output), load_weights(original))
-    return result
-
-
-def assert_refused(source, message, tmp_path):
-    with pytest.raises(ConvlibError, match=message) as caught:
-        convert(source, "safetensors", output=tmp_path / "out")
-    assert "\n" not in str(caught.value)
-    assert not (tmp_path / "out").exists()
+from tests.support.folders import INDEX, SECOND, SHAPES, assert_converts_like, assert_refused, make, published, put
+from tests.support.models import BF16
 
 
 def edit_index(folder, changes):
@@ -75,7 +54,7 @@ def test_the_index_decides_and_strays_are_named(tmp_path):
 
 def test_two_sets_without_an_index_are_refused(tmp_path):
     source = make(make(tmp_path / "source", seed=1, shards=2, index=False), shards=3, index=False)
-    assert_refused(source, r"is in both model-.* and model-", tmp_path)
+    assert_refused(source, r"2 sets of weights.*of-0000.*of-0000", tmp_path)
 
 
 def test_a_consolidated_copy_is_left_out(tmp_path):
@@ -89,11 +68,12 @@ def test_a_consolidated_copy_is_left_out(tmp_path):
     ("damage", "message"),
     [
         (lambda path: path.unlink(), f"lacks {SECOND}. Download it"),
-        (lambda path: path.unlink() or path.symlink_to("gone"), f"lacks {SECOND}"),
+        (lambda path: path.unlink() or path.symlink_to("gone"), f"{SECOND} is a link to a file that is gone"),
+        (lambda path: path.with_name(f"{SECOND}.aria2").touch(), f"{SECOND} is still being downloaded"),
         (lambda path: os.truncate(path, path.stat().st_size - 1), f"{SECOND} is 1 byte shorter.*Download it again"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), f"{SECOND}.*git lfs pull"),
     ],
-    ids=["missing", "dangling", "short", "pointer"],
+    ids=["missing", "dangling", "aria2", "short", "pointer"],
 )
 def test_a_bad_shard_fails_before_any_write(tmp_path, index, damage, message):
     source = make(tmp_path / "source", shards=3, index=index)
@@ -159,6 +139,29 @@ def test_side_files_leave_out_weights_indexes_and_partial_downloads(tmp_path):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text("x")
     assert list(open_model(Location(source)).files) == kept
+
+
+@pytest.mark.parametrize("name", [os.fsdecode(b"mod\xe8le"), "模型" * 42], ids=["latin-1", "cjk"])
+def test_any_name_of_a_folder_or_a_file_converts(tmp_path, name):
+    original = make(tmp_path / "original")
+    source = put(make(tmp_path / name), [name, f"{name[:9]}.d/x"])
+    result = assert_converts_like(source, original, tmp_path)
+    assert "Left out" in " ".join(result.notes).encode().decode()
+    recorded = read_provenance(result.output).recipe.source.name
+    assert recorded == name.replace("\udce8", "_")
+    named = (source / "model.safetensors").rename(source / f"{name[:60]}.safetensors")
+    assert_converts_like(named, original, tmp_path / "one")
+
+
+def test_what_macos_puts_beside_each_file_is_ignored(tmp_path):
+    source = put(make(tmp_path / "source", shards=3), ["tokenizer.json", "additional_chat_templates/tool.jinja"])
+    for path in list(source.rglob("*")):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7")
+    result = assert_converts_like(source, make(tmp_path / "original"), tmp_path)
+    assert (published(result.output), list(result.notes)) == (
+        {"tokenizer.json", "additional_chat_templates/tool.jinja"},
+        [],
+    )
 
 
 def test_a_source_that_changes_after_planning_is_not_read(tmp_path):

@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
+from threading import Event
 
 import pytest
 
-from convlib.errors import ConvlibError
+from convlib.errors import Cancelled, ConvlibError
 from convlib.sources import waiting
 from convlib.sources.location import Location, open_model
+from convlib.steps import settled
 from convlib.tasks import convert
 from tests.support.builds import computed, contents
 from tests.support.models import llama_config, make_llama, save_checkpoint
@@ -80,7 +82,7 @@ def test_shards_that_are_there_are_converted_meanwhile_and_only_once(download, l
 
 def test_the_guess_is_the_real_model_and_cannot_be_read(download):
     download.bring(without=[SHARDS[0], SHARDS[3]])
-    guess, real = next(waiting.arrivals(download.folder)), open_model(Location(download.whole))
+    guess, real = waiting.await_model(download.folder).guess(), open_model(Location(download.whole))
     assert {n: (t.shape, t.dtype) for n, t in guess.tensors.items()} == {
         n: (t.shape, t.dtype) for n, t in real.tensors.items()
     }
@@ -110,6 +112,12 @@ def zero_filled(path, data):
     path.write_bytes(data[:50_000] + bytes(60_000) + data[110_000:])
 
 
+def saved_up_to_a_tensor(path, data):
+    start = 8 + int.from_bytes(data[:8], "little")
+    ends = sorted(entry["data_offsets"][1] for entry in json.loads(data[8:start]).values() if "shape" in entry)
+    path.write_bytes(data[: start + ends[1]].ljust(len(data), b"\0"))
+
+
 def all_zeros(path, data):
     path.write_bytes(bytes(len(data)))
 
@@ -121,10 +129,14 @@ def pointer(path, data):
 @pytest.mark.parametrize(
     ("name", "begin"),
     [
-        *((SHARDS[1], begin) for begin in (half_written, sparse, zero_filled, all_zeros, pointer)),
+        *(
+            (SHARDS[1], begin)
+            for begin in (half_written, sparse, zero_filled, saved_up_to_a_tensor, all_zeros, pointer)
+        ),
         (INDEX, half_written),
         ("config.json", half_written),
         ("tokenizer.json", half_written),
+        ("tokenizer.json", pointer),
     ],
 )
 def test_a_stalled_file_is_waited_for(download, name, begin, caplog):
@@ -159,14 +171,61 @@ def test_a_tokenizer_that_comes_well_after_the_weights_is_not_lost(download):
     download.assert_converts()
 
 
-def test_one_file_is_waited_for(download):
+def test_a_named_shard_is_waited_for_with_its_set(download):
     download.bring("config.json")
-    download.steps = [*download.idle(5), lambda: download.bring(SHARDS[0])]
-    assert "model.embed_tokens.weight" in open_model(Location(download.folder / SHARDS[0]), wait=True).tensors
+    download.steps = [*download.idle(5), lambda: download.bring(SHARDS[0]), *download.idle(5), download.bring]
+    assert settled(waiting.await_model(download.folder / SHARDS[0])).tensors.keys() == download.weights.keys()
+
+
+def test_looking_never_sleeps_and_the_step_can_be_cancelled(download):
+    download.bring(without=[SHARDS[2]])
+    awaiting, cancelled = waiting.await_model(download.folder), Event()
+    (step,) = awaiting.steps
+    assert (download.now, step.idle, step.reason()) == (0, True, f"it waits for {SHARDS[2]}")
+    assert {file.name: file.producer for file in awaiting.guess().weight_files if file.producer} == {SHARDS[2]: step}
+    download.steps = [*download.idle(1), cancelled.set]
+    with pytest.raises(Cancelled):
+        step.run(cancelled)
+
+
+@pytest.mark.parametrize("seek_hole", [True, False])
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("model.embed_tokens.weight", slice(70, None)),
+        ("lm_head.weight", slice(70, None)),
+        ("model.layers.1.mlp.up_proj.weight", slice(None)),
+    ],
+)
+def test_rows_that_really_are_zero_hold_nothing_up(download, monkeypatch, name, rows, seek_hole):
+    download.weights[name][rows] = 0
+    save_checkpoint(download.whole, download.weights, shards=4)
+    download.bring()
+    for shard in SHARDS:
+        copy_with_holes(download.whole / shard, download.folder / shard)
+    if not seek_hole:
+        # Such a file system answers EINVAL, as every one does to this.
+        monkeypatch.setattr(os, "SEEK_HOLE", 99)
+    download.assert_converts()
+
+
+def copy_with_holes(source, path):
+    with source.open("rb") as reader, path.open("wb") as writer:
+        while block := reader.read(4096):
+            writer.write(block) if any(block) else writer.seek(len(block), os.SEEK_CUR)
+        writer.truncate()
+
+
+def test_what_macos_leaves_beside_each_file_holds_nothing_up(download):
+    download.bring()
+    for name in [*os.listdir(download.folder), "model.part"]:
+        (download.folder / f"._{name}").write_bytes(b"\0\5\26\7")
+    download.assert_converts()
+    assert download.now < 5
 
 
 def test_what_waiting_cannot_mend_is_refused_at_once(download):
     download.bring(without=SHARDS)
     (download.folder / INDEX).write_text(json.dumps({"weight_map": {"a": "../x.safetensors"}}))
     with pytest.raises(ConvlibError, match="outside the model's folder"):
-        open_model(Location(download.folder), wait=True)
+        waiting.await_model(download.folder)

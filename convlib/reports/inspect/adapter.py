@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from convlib.model import Model
+from convlib.sources.kinds import ADAPTER_CONFIG
 
-ADAPTER_CONFIG = "adapter_config.json"
 # PEFT's matrices, then mlx-lm's. The second group is the letter.
 MATRIX = re.compile(r"(.*\.lora_(?:embedding_)?)([ABab])((?:\.\w+)?\.weight|)")
 OTHER = {"A": "B", "B": "A", "a": "b", "b": "a"}

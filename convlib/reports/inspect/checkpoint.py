@@ -1,17 +1,17 @@
 """The contents of a safetensors checkpoint or adapter."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from convlib.errors import ConvlibError, some
-from convlib.files import SourceFile
 from convlib.formats.shards import layer_order
 from convlib.model import Model
 from convlib.model.config import text_config
-from convlib.reports.inspect.adapter import ADAPTER_CONFIG, adapter_facts, adapter_problems
-from convlib.reports.inspect.checks import config_problems, index_findings
+from convlib.reports.inspect.adapter import adapter_facts, adapter_problems
+from convlib.reports.inspect.checks import config_problems, index_notes, index_problems
 from convlib.reports.inspect.contents import Contents, Entry, Module
+from convlib.sources.checkpoint import Reading
+from convlib.sources.kinds import ADAPTER_CONFIG
 from convlib.sources.quantized.packing import Packing, recognise
 
 # What the report calls a setting, and its spellings in configs.
@@ -27,11 +27,11 @@ FACTS = {
 }
 
 
-def checkpoint_contents(
-    source: str, model: Model, listing: Mapping[str, SourceFile], faults: list[str], is_shard: bool
-) -> Contents:
-    """`faults` are those of the files. After one, or in a lone shard, it says nothing that a tensor is absent."""
-    problems, notes = [], list(model.notes)
+def checkpoint_contents(source: str, model: Model, reading: Reading, is_shard: bool) -> Contents:
+    """After a fault in the files, or in a lone shard, it says nothing that a tensor is absent."""
+    faults = list(dict.fromkeys(str(fault.error) for fault in reading.faults))
+    # The reading's note on what is left out would repeat the rows on the folder.
+    problems, notes = [], list(reading.listing.notes)
     packing, facts = Packing([], [], [], []), _facts(model)
     is_adapter = ADAPTER_CONFIG in model.files and any("lora_" in name for name in model.tensors)
     try:
@@ -42,15 +42,16 @@ def checkpoint_contents(
             problems += adapter_problems(model)
         else:
             problems += config_problems(model, packing)
-        index_problems, index_notes = index_findings(model, listing)
-        problems, notes = problems + index_problems, notes + index_notes
+        if reading.weights and reading.weights.index.weight_map:
+            problems += index_problems(model, reading.weights.index)
+            notes += index_notes(model, reading.weights.index)
     except ConvlibError as error:
         faults = list(dict.fromkeys([*faults, str(error)]))
     if packing.unreadable:
         notes.append(f"convlib does not decode {some(packing.unreadable)}, so it cannot convert this model.")
     if is_shard:
         notes.append("This is one shard, so it was not checked against the config. Inspect its folder for that.")
-    if faults:
+    if not reading.weights or len(reading.headers) < len(reading.weights.paths):
         notes.append("The counts cover only the headers that could be read.")
     format = "safetensors adapter" if is_adapter else "safetensors"
     return Contents(

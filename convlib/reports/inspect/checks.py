@@ -1,18 +1,16 @@
 """Checking a checkpoint's index against its files, and its config against its tensors."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from convlib.errors import some
-from convlib.files import SourceFile
-from convlib.formats.shards import INDEX
 from convlib.model import Model
 from convlib.model.config import Config, text_config
-from convlib.sources.checkpoint import read_index
 from convlib.sources.layouts import RESTORERS, SAME_IN_BOTH
 from convlib.sources.quantized.packing import Packing
 from convlib.sources.quantized.schemes import DECODED_FORMATS
+from convlib.sources.weights import Index
 from convlib.tensor.base import Shape
 
 TEXT_MODEL = re.compile(r"(?:model\.|language_model\.|text_model\.)*(?:layers\.([0-9]{1,6})\.)?(.*)")
@@ -24,25 +22,21 @@ Layers = dict[int | None, dict[str, tuple[str, Shape | None]]]
 """By layer, then by name within it: the whole name and the unpacked shape. None is for what lies outside the layers."""
 
 
-def index_findings(model: Model, listing: Mapping[str, SourceFile]) -> tuple[list[str], list[str]]:
-    """Problems, then notes."""
-    weight_map = read_index(listing)
-    if not weight_map:
-        return [], []
-    problems, notes = [], []
+def index_problems(model: Model, index: Index) -> Iterator[str]:
     for name, tensor in model.tensors.items():
-        file = tensor.leaves[0].file.name
-        if name not in weight_map:
-            problems.append(f"{file} holds {name}, which the index does not list. Download both again.")
-        elif weight_map[name].rpartition("/")[2] != file.rpartition("/")[2]:
-            problems.append(f"The index puts {name} in {weight_map[name]}, but it is in {file}. Download both again.")
-    metadata = listing[INDEX].read_json().get("metadata") if INDEX in listing else None
-    total = metadata.get("total_size") if isinstance(metadata, dict) else None
+        file, listed = tensor.leaves[0].file.name, index.weight_map.get(name)
+        if not listed:
+            yield f"{file} holds {name}, which the index does not list. Download both again."
+        elif listed != file:
+            yield f"The index puts {name} in {listed}, but it is in {file}. Download both again."
+
+
+def index_notes(model: Model, index: Index) -> Iterator[str]:
+    total = index.total_size
     actual = sum(tensor.nbytes for tensor in model.tensors.values())
     # No loader reads it, and some writers count the headers too.
-    if type(total) is int and total not in (actual, sum(file.size for file in model.weight_files)):
-        notes.append(f"The index gives a total_size of {total:,} bytes, but the tensors take {actual:,}.")
-    return problems, notes
+    if total not in (None, actual, sum(file.size for file in model.weight_files)):
+        yield f"The index gives a total_size of {total:,} bytes, but the tensors take {actual:,}."
 
 
 def config_problems(model: Model, packing: Packing) -> list[str]:

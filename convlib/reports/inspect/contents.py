@@ -39,6 +39,8 @@ class Contents:
     problems: list[str] = field(default_factory=list)
     """Each says how the model is broken."""
     notes: list[str] = field(default_factory=list)
+    fates: dict[str, str] = field(default_factory=dict)
+    """What a conversion does with each file of the folder."""
 
     @property
     def parameters(self) -> int:
@@ -77,6 +79,7 @@ class Contents:
             "bytes": self.bytes,
             "bits_per_weight": self.bits_per_weight,
             "files": [{"name": name, "bytes": size} for name, size in self.files.items()],
+            "folder": self.fates,
             "suffixes": self.counts("suffix"),
             "dtypes": self.counts("dtype"),
             "quantization": [

@@ -5,16 +5,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from convlib.errors import ConvlibError, some
+from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.gguf import TYPES, Header, read_header
 from convlib.formats.safetensors import Incomplete
 from convlib.formats.shards import layer_order
 from convlib.reports.inspect.contents import Contents, Entry, Module
-from convlib.reports.inspect.salvage import Padded
+from convlib.sources.checkpoint import Reading
 from convlib.sources.quantized.schemes import Scheme
 
-SPLIT = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})\.gguf")
 FACTS = {
     "layers": "block_count",
     "hidden": "embedding_length",
@@ -26,13 +25,23 @@ FACTS = {
 }
 
 
-def gguf_contents(source: str, listing: Mapping[str, SourceFile], name: str | None) -> Contents:
-    """`name` is one file of the listing. Without it, the listing must hold one model."""
-    names = _split_names(name or _sole_model(source, listing))
-    problems = []
-    if missing := [name for name in names if name not in listing]:
-        problems.append(f"The split lacks {some(missing, 3)}. Download all its files, and keep their names.")
-    files = {name: listing[name] for name in names if name in listing}
+class Padded(SourceFile):
+    """A file that was cut short, made endless, so that its header can be read."""
+
+    def __init__(self, file: SourceFile) -> None:
+        self.file, self.name, self.size, self.identity = file, file.name, 1 << 62, None
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        held = max(0, min(len(buffer), self.file.size - offset))
+        # A header that runs into the padding finds lengths too great to be true.
+        buffer[:] = (self.file.read(offset, held) if held else b"").ljust(len(buffer), b"\xff")
+
+
+def gguf_contents(source: str, reading: Reading) -> Contents:
+    """A projector or an importance matrix is shown too, though it cannot be converted."""
+    problems = [str(fault.error) for fault in reading.faults if isinstance(fault.error, Incomplete)]
+    paths = reading.weights.paths if reading.weights else ()
+    files = {file.name: file for file in map(reading.listing.find, paths) if file}
     headers = {name: header for name, file in files.items() if (header := _header(file, problems))}
     if not headers:
         raise ConvlibError(problems[-1])
@@ -46,24 +55,9 @@ def gguf_contents(source: str, listing: Mapping[str, SourceFile], name: str | No
         if TYPES[entry.dtype].block_size > 1
     ]
     facts = _facts(first)
-    problems = problems or list(_disagreements(first, facts, entries))
+    problems = list(dict.fromkeys(problems)) or list(_disagreements(first, facts, entries))
     sizes = {name: file.size for name, file in files.items()}
     return Contents(source, f"GGUF version {first.version}", facts, sizes, entries, modules, problems)
-
-
-def _sole_model(source: str, listing: Mapping[str, SourceFile]) -> str:
-    names = sorted({_split_names(name)[0]: name for name in listing if name.endswith(".gguf")}.values())
-    # These go with a model, and are not one.
-    names = [name for name in names if name != "tokenizer.gguf" and "mmproj" not in name] or names
-    if len(names) > 1:
-        raise ConvlibError(f"{source} holds several GGUF models: {some(names, 12)}. Name one file.")
-    return names[0]
-
-
-def _split_names(name: str) -> list[str]:
-    match = SPLIT.fullmatch(name)
-    count = int(match[2]) if match else 0
-    return [f"{match[1]}-{n:05d}-of-{match[2]}.gguf" for n in range(1, count + 1)] if match and count else [name]
 
 
 def _header(file: SourceFile, problems: list[str]) -> Header | None:
@@ -74,7 +68,7 @@ def _header(file: SourceFile, problems: list[str]) -> Header | None:
         if not isinstance(error, Incomplete):
             return None
     try:
-        return read_header(Padded(file, 1 << 62))
+        return read_header(Padded(file))
     except ConvlibError:
         return None
 

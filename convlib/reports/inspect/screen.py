@@ -5,14 +5,16 @@ from collections.abc import Iterator, Mapping
 from convlib.errors import some
 from convlib.reports.inspect.contents import Contents
 from convlib.reports.inspect.patterns import patterns
+from convlib.sources.checkpoint import Fate
 
 MOST_TENSOR_ROWS = 32
 MOST_ROWS = 5
+MOST_FILES = 12
 LABEL_WIDTH = 14
 
 
 def screen(contents: Contents) -> str:
-    sections = [_summary(contents), _tensors(contents), _quantization(contents), _findings(contents)]
+    sections = [_summary(contents), _tensors(contents), _quantization(contents), _folder(contents), _findings(contents)]
     # Names come from the files, and must not steer the terminal.
     texts = ["\n".join(map(_printable, section)) for section in sections]
     return "\n\n".join(filter(None, texts))
@@ -76,6 +78,15 @@ def _quantization(contents: Contents) -> Iterator[str]:
         yield f"{scheme}: {len(modules):,} module{'s' * (len(modules) > 1)}, {percent} of the parameters"
         names = [name for name, _, _ in patterns((module.name, None) for module in modules)]
         yield from (f"  {line}" for line in _first(names, "patterns"))
+
+
+def _folder(contents: Contents) -> Iterator[str]:
+    for fate in Fate:
+        paths = [
+            name for name, _, _ in patterns((path, None) for path, its in contents.fates.items() if its == fate.value)
+        ]
+        if paths:
+            yield f"{fate.value.capitalize():<{LABEL_WIDTH}}{some(paths, MOST_FILES)}"
 
 
 def _findings(contents: Contents) -> Iterator[str]:
