@@ -35,15 +35,15 @@ def weigh_by_size(x: Any, floor: Any, weights: Any) -> None:
 
 
 @step
-def weigh_by_importance(x: Any, importance: Any, column: int, mean_square: Any, weights: Any) -> None:
-    """These weights lie between ggml's, which add 1 or 2 mean squares under the root, and the bare importance."""
+def weigh_by_importance(x: Any, importance: Any, column: int, floor: Any, weights: Any) -> None:
+    """ggml's weights, but for a higher floor, which brings them nearer to the bare importance."""
     greatest = _TINY
     for index in range(BLOCK):
         greatest = max(greatest, importance[column + index])
     gain = 1 / greatest
     for index in range(BLOCK):
         share = max(_LEAST_IMPORTANCE, importance[column + index] * gain)
-        weights[index] = square_root(x[index] * x[index] + 3 * mean_square) * share
+        weights[index] = square_root(x[index] * x[index] + floor) * share
 
 
 @step
