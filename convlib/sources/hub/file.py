@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from threading import Event, Lock
 from typing import Any
-from uuid import uuid4
+
+from xxhash import xxh3_64_hexdigest
 
 from convlib.cache import cache_folder, recall, remember
 from convlib.errors import ConvlibError
@@ -93,12 +94,13 @@ class HubFile(SourceFile):
 
     def check_content(self) -> None:
         copy = self.blob.open()
-        if not copy or (self.stream and self.blob.is_sound(copy) is False):
-            return
-        if not self.blob.check(copy, NEVER):
+        if copy and not self.blob.check(copy, NEVER):
             self._local = None
-            remember("hub-damage", self.remote.digest, f"-{uuid4().hex[:8]}".encode())
-            raise ConvlibError(f"{self.blob.fault}. Run the build again, which fetches it anew.")
+            remember("hub-damage", self.remote.digest, f"-{xxh3_64_hexdigest(repr(copy.seen).encode())}".encode())
+            raise ConvlibError(
+                f"{self.blob.fault}. Run the build again, which fetches it anew. "
+                f"A streamed build leaves {copy.path} for you to delete."
+            )
 
     def suspect(self) -> None:
         """Use the copy on this machine no more until it has been hashed."""
