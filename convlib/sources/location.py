@@ -9,7 +9,6 @@ from typing import Self
 from convlib.model import Model
 from convlib.sources.checkpoint import read_adapter, read_model
 from convlib.sources.folder import list_local
-from convlib.sources.hub import read_hub
 from convlib.sources.listing import Listing
 from convlib.steps import settled
 
@@ -48,14 +47,12 @@ def open_model(location: Location, *, wait: bool = False, stream: bool = False) 
         from convlib.sources.waiting import await_model
 
         return settled(await_model(location.path))
-    if not location.path:
-        return read_hub(str(location.repository), location.revision, location.subfolder, stream)
     return read_model(list_location(location, stream=stream))
 
 
 def open_adapter(location: Location) -> Model:
     """The adapter as stored, from headers alone. Its config is that of a config.json in its folder, if there is one."""
-    return read_adapter(list_location(location)) if location.path else open_model(location)
+    return read_adapter(list_location(location))
 
 
 def list_location(location: Location, *, stream: bool = False) -> Listing:

@@ -2,14 +2,12 @@
 
 import posixpath
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from convlib.cache import recall, remember
 from convlib.errors import ConvlibError, unknown
 from convlib.formats.safetensors import Header, header_text, parse_header, read_header
-from convlib.model import Model, Origin
-from convlib.sources.checkpoint import one_file, read_checkpoint
+from convlib.model import Origin
 from convlib.sources.hub.file import HubFile, hub_file
 from convlib.sources.hub.listing import list_repository
 from convlib.sources.hub.repository import Repository
@@ -32,13 +30,6 @@ def list_hub(name: str, revision: str | None, subfolder: str | None, stream: boo
     files = {path: hub_file(remote, path, stream) for path, remote in within.items()}
     origin = Origin(f"{name}:{part}" if part else name, tree.commit, on_hub=True)
     return Listing(origin, files, named or None, tree.notes, _read_headers)
-
-
-def read_hub(name: str, revision: str | None, subfolder: str | None, stream: bool) -> Model:
-    listing = list_hub(name, revision, subfolder, stream)
-    files = one_file(listing.named, listing.files) if listing.named else listing.files
-    model = read_checkpoint(listing.origin, files, _read_headers)
-    return replace(model, notes=(*listing.notes, *model.notes))
 
 
 def _read_headers(files: Sequence[HubFile]) -> list[Header]:

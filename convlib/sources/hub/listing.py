@@ -24,9 +24,8 @@ class Tree:
     notes: tuple[str, ...]
 
 
-def list_repository(repository: Repository, revision: str = "") -> Tree:
+def list_repository(repository: Repository) -> Tree:
     """The Hub's word if it can be had, else what it said last, else what is in its cache."""
-    repository = replace(repository, revision=revision or repository.revision)
     pinned = COMMIT.fullmatch(repository.revision)
     commit = repository.revision if pinned else _last_commit(repository)
     entries = _remembered_entries(repository, commit)

@@ -33,7 +33,7 @@ class Repository:
     """False once it is known that the Hub gives nothing."""
 
     @classmethod
-    def named(cls, name: str, revision: str = "main") -> Self:
+    def named(cls, name: str, revision: str) -> Self:
         endpoint = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
         folder = _hub_cache() / f"models--{name.replace('/', '--')}"
         return cls(name, revision, endpoint.rstrip("/"), folder, not _offline())
