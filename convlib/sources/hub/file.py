@@ -3,7 +3,7 @@
 What fetches is imported late, since a build with nothing to do never needs it.
 """
 
-import contextlib
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from convlib.cache import cache_folder, recall, remember
 from convlib.errors import ConvlibError
 from convlib.files import LocalFile, SourceFile
 from convlib.sources.hub.blob import Blob, has_digest
-from convlib.sources.hub.repository import Remote
+from convlib.sources.hub.repository import WEIGHTS, Remote
 from convlib.sources.hub.steps import Check, Download
 
 # Tokenizers reach half of this.
@@ -27,7 +27,7 @@ _fetching_side_file = Lock()
 
 
 def hub_file(remote: Remote, name: str, stream: bool) -> "HubFile":
-    is_small = remote.size <= LARGEST_SIDE_FILE and not name.lower().endswith((".safetensors", ".gguf"))
+    is_small = remote.size <= LARGEST_SIDE_FILE and not name.lower().endswith(WEIGHTS)
     return (SideFile if is_small else HubFile)(remote, name, stream)
 
 
@@ -65,11 +65,9 @@ class HubFile(SourceFile):
     def listed_sha256(self) -> str | None:
         return self.remote.digest if len(self.remote.digest) == 64 else None
 
-    def reserve(
-        self, offset: int, size: int, scratch: Path, cancelled: Event
-    ) -> contextlib.AbstractContextManager[object]:
+    def reserve(self, offset: int, size: int, scratch: Path, cancelled: Event) -> AbstractContextManager[object]:
         if not size or self.at_hand:
-            return contextlib.nullcontext()
+            return nullcontext()
         from convlib.sources.hub.spool import SPOOL
 
         return SPOOL.reserve(self.remote, offset, size, scratch, cancelled)
@@ -127,15 +125,19 @@ class SideFile(HubFile):
     def at_hand(self) -> bool:
         return True
 
+    def reserve(self, offset: int, size: int, scratch: Path, cancelled: Event) -> AbstractContextManager[object]:
+        # A read would fetch it too, but could not be stopped.
+        return nullcontext(self._find(cancelled))
+
     def check_unchanged(self) -> None:
         pass
 
-    def _find(self) -> LocalFile | None:
+    def _find(self, cancelled: Event = NEVER) -> LocalFile | None:
         with _fetching_side_file:
-            self._local = self._local or self._open()
+            self._local = self._local or self._open(cancelled)
         return self._local
 
-    def _open(self) -> LocalFile | None:
+    def _open(self, cancelled: Event) -> LocalFile | None:
         if copy := self.blob.open():
             # People do edit configs in the cache, so this one is theirs to replace.
             if not has_digest(self.remote, copy, NEVER):
@@ -149,5 +151,5 @@ class SideFile(HubFile):
         own_folder = cache_folder() / "hub" / repository.folder.name
         own = Blob(replace(self.remote, repository=replace(repository, folder=own_folder)), disposable=True)
         blob = own if self.stream or own.path else self.blob
-        blob.make_sound(NEVER)
+        blob.make_sound(cancelled)
         return blob.open()

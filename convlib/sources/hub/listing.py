@@ -1,14 +1,13 @@
 """Pinning a revision to a commit, and listing the commit's files. A commit never changes, so it is listed once."""
 
 import json
-import os
 import re
 from dataclasses import dataclass, replace
 
 from convlib.cache import recall, remember
 from convlib.errors import ConvlibError
 from convlib.sources.hub.refusals import Unavailable, refusal, unreachable
-from convlib.sources.hub.repository import Remote, Repository
+from convlib.sources.hub.repository import WEIGHTS, Remote, Repository
 from convlib.sources.listing import stays_inside
 
 COMMIT = re.compile("[0-9a-f]{40}")
@@ -81,13 +80,10 @@ def _ask(repository: Repository, patient: bool) -> tuple[str, list[Entry]]:
 
 def _cached_entries(repository: Repository, commit: str) -> list[Entry]:
     """A snapshot's files are links to blobs that are named by their digests."""
-    if not commit:
-        return []
     snapshot = repository.snapshot(commit)
-    links = (path for path in snapshot.rglob("*") if path.is_symlink() and path.is_file())
-    found = ((link, os.path.basename(link.readlink())) for link in links)
-    return [
-        (link.relative_to(snapshot).as_posix(), link.stat().st_size, digest)
-        for link, digest in found
-        if DIGEST.fullmatch(digest)
-    ]
+    links = [path for path in snapshot.rglob("*") if path.is_symlink() and path.is_file()] if commit else []
+    # A gated model's card is open to all, and a snapshot of it alone would hide why the weights are not there.
+    if not any(link.suffix in WEIGHTS for link in links):
+        return []
+    entries = [(link.relative_to(snapshot).as_posix(), link.stat().st_size, link.readlink().name) for link in links]
+    return [(path, size, digest) for path, size, digest in entries if DIGEST.fullmatch(digest)]

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote, urlsplit
 
+WEIGHTS = (".safetensors", ".gguf")
+
 
 def _offline() -> bool:
     setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""

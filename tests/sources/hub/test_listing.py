@@ -57,8 +57,11 @@ def test_a_complete_cache_is_used_when_the_hub_refuses(hub, refusal):
     assert hub.matches()
 
 
-def test_an_incomplete_cache_is_not_used_when_the_hub_refuses(hub):
+@pytest.mark.parametrize("listed", [True, False])
+def test_an_incomplete_cache_is_not_used_when_the_hub_refuses(hub, listed):
     open_model(Location(repository=hub.name))
+    if not listed:
+        shutil.rmtree(hub.folder / "cache")
     hub.refusal = 403, "GatedRepo"
     with pytest.raises(ConvlibError, match="is gated"):
         hub.build()

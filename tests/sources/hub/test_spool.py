@@ -33,7 +33,7 @@ def reserve(tensor, folder, cancelled):
 
 
 def bytes_under(*folders):
-    return sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
+    return sum(path.lstat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
 
 
 def test_variants_share_one_fetch_and_leave_no_source(hub, tensors):
