@@ -12,7 +12,7 @@ from convlib.formats.gguf import f32, string
 from convlib.model import Model
 from convlib.model.config import chat_templates
 from convlib.options import Options
-from convlib.passes.adapters import blamed_on, merge_adapters, read_changes
+from convlib.passes.adapters import blamed_on, merge_adapters, other_base_notes, read_changes
 from convlib.passes.adapters.names import Names
 from convlib.passes.quantize.ggml import typed
 from convlib.sources.layouts import hugging_face_layout
@@ -46,11 +46,13 @@ class GgufLora(Target):
         names = Names(model)
         factors: list[dict[str, Factors]] = []
         steps: list[Step] = []
+        notes: list[str] = []
         for adapter in model.adapters:
             with blamed_on(adapter):
                 pairs, checks = low_ranks(names, read_changes(names, adapter))
                 factors.append(gguf_factors(pairs, names, base))
             steps += checks
+            notes += [*adapter.notes, *other_base_notes(model, adapter)]
         # No weight of this is computed. It shows what the adapters do to the config and the tokenizer.
         merged = merge_adapters(replace(model, adapters=()), model.adapters)
         check_same_settings(base, translate(hugging_face_layout(merged)))
@@ -71,7 +73,6 @@ class GgufLora(Target):
         tensors = {key: typed(weight, dtype) for key, weight in weights.items()}
         files = gguf_files(stem, metadata, tensors, weights, None)
         usage = f"llama-cli -m BASE.gguf --lora {{output}}/{shlex.quote(files[0].path)}"
-        notes = [note for adapter in model.adapters for note in adapter.notes]
         template = chat_templates(merged.files).get("default")
         if template and template != chat_templates(model.files).get("default"):
             files.append(Artifact(f"{stem}.jinja", [template.encode()]))

@@ -1,5 +1,6 @@
 """How a sentence-transformers model makes one vector of a text. llama.cpp pools and normalizes, and does no more."""
 
+import posixpath
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from convlib.model.llama_cpp import POOLING_MODES
 from convlib.model.tokenizer_json import read_typed
 
 MODULES = "modules.json"
+TRANSFORMER = "sentence_bert_config.json"
 COMPUTED = ("Transformer", "Pooling", "Normalize")
 REMEDY = f"Choose another target, or convert a copy without {MODULES} to get the language model alone."
 
@@ -27,6 +29,8 @@ class _Module(Struct):
 
 def pooling_keys(files: Mapping[str, SourceFile], architecture: str) -> dict[str, Value]:
     modules = read_typed(files[MODULES], list[_Module]) if MODULES in files else []
+    if modules and TRANSFORMER in files and files[TRANSFORMER].read_json().get("do_lower_case"):
+        raise ConvlibError(f"{TRANSFORMER} has do_lower_case, which llama.cpp cannot do. {REMEDY}")
     keys = {}
     for module in modules:
         if module.kind not in COMPUTED:
@@ -34,7 +38,7 @@ def pooling_keys(files: Mapping[str, SourceFile], architecture: str) -> dict[str
                 f"{MODULES} lists a {module.kind!r:.40} module, which llama.cpp does not compute. {REMEDY}"
             )
         if module.kind == "Pooling":
-            path = f"{module.path}/config.json"
+            path = posixpath.normpath(f"{module.path}/config.json")
             if path not in files:
                 raise ConvlibError(f"{MODULES} lists a pooling, but {path!r:.80} is missing. Download it too.")
             keys[f"{architecture}.pooling_type"] = u32(_pooling_type(files[path].read_json(), path))

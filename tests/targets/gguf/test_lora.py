@@ -94,7 +94,7 @@ def test_two_adapters_add_up_on_a_gguf_base_in_half_precision(tmp_path):
     first = pretend_to_train(load_pretrained(tmp_path / "base"), tmp_path / "first", **LINEAR)
     second = pretend_to_train(first.merge_and_unload(), tmp_path / "second", r=2, target_modules=["q_proj"])
     expected = logits(second, TOKENS)[0]
-    check(tmp_path, expected, unadapted, "base", ("first", "second"), tolerance=5e-3, dtype="float16")
+    check(tmp_path, expected, unadapted, "gguf/base.gguf", ("first", "second"), tolerance=5e-3, dtype="float16")
     tensors = read_gguf(tmp_path / "out/first-second-LoRA-F16.gguf")[1]
     assert tensors["blk.0.attn_q.weight.lora_a"][:2] == ("F16", (6, 128))
 

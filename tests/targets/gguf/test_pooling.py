@@ -64,3 +64,10 @@ def test_refuses_what_would_give_other_vectors(tmp_path, pooling, last_module, m
     save_embedder(tmp_path / "source", pooling, last_module)
     with pytest.raises(ConvlibError, match=message):
         convert(tmp_path / "source", "gguf", output=tmp_path / "out")
+
+
+def test_refuses_a_model_that_lowers_the_case_of_its_texts(tmp_path):
+    save_embedder(tmp_path / "source", {"pooling_mode": "mean"})
+    (tmp_path / "source/sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    with pytest.raises(ConvlibError, match="do_lower_case"):
+        convert(tmp_path / "source", "gguf", output=tmp_path / "out")

@@ -21,6 +21,10 @@ REFUSED = {
     "gemma3_text": GEMMA,
     "gpt_oss": "llama3|longrope|yarn, betas|attention_bias$|swiglu_(alpha|limit)$|^layer_types$",
 }
+# transformers takes no notice of these, at least in some architectures.
+IDLE = re.compile(
+    r"partial$|^use_sliding_window$|text_config\.(final_logit_softcapping|tie_word_embeddings)$|^hidden_act$"
+)
 # Their layers are those of llama and gemma3_text, which meet every kind of rope.
 FEWER_ROPES = ("mistral", "mixtral", "gemma3")
 
@@ -34,4 +38,5 @@ def test_llama_cpp_agrees_with_transformers_or_the_model_is_refused(model_type, 
     assert {name: it.detail for name, it in outcomes.items() if it.verdict == "differs"} == {}
     expected = re.compile("hidden_act(ivation)?$|" + REFUSED.get(model_type, "^$"))
     assert {name for name, it in outcomes.items() if it.verdict == "refused" and not expected.search(name)} == set()
+    assert {name for name, it in outcomes.items() if it.verdict == "idle" and not IDLE.search(name)} == set()
     assert sum(it.verdict == "agrees" for it in outcomes.values()) >= 15

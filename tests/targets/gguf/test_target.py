@@ -81,7 +81,7 @@ def test_a_changed_adapter_layer_encodes_one_tensor(source, tmp_path):
     with computed() as names:
         result = build(source, **keys)
     assert names == ["blk.1.attn_q.weight"]
-    convert(source, "safetensors", adapters=tmp_path / "adapter", output=tmp_path / "merged")
+    convert(source, "safetensors", adapters=tmp_path / "adapter", dtype="float32", output=tmp_path / "merged")
     merged = build(tmp_path / "merged", "clean", quant="Q8_0")
     assert read_gguf(only_file(result.output))[1] == read_gguf(only_file(merged.output))[1]
 
