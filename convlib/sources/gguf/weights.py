@@ -10,7 +10,7 @@ from convlib.model.names import EXPERT_PROJECTIONS, MIXTRAL_NAMES
 from convlib.sources.gguf.unread import Unread
 from convlib.sources.layouts import interleaved_experts, unstacked_experts
 from convlib.tensor.base import Shape, Tensor
-from convlib.tensor.cast import cast
+from convlib.tensor.cast import cast, nominal
 from convlib.tensor.dtypes import FLOATS
 from convlib.tensor.elementwise import add
 from convlib.tensor.encoding import decode
@@ -57,7 +57,8 @@ def _values(tensor: GgufTensor) -> Tensor:
         return tensor.data
     if tensor.type == "MXFP4":
         return mxfp4_values(tensor.data)
-    return decode([tensor.data], GgmlEncoding(tensor.type), tensor.shape[-1], "F32")
+    # A target that casts to 16 bits and then quantizes still starts from these values.
+    return nominal(decode([tensor.data], GgmlEncoding(tensor.type), tensor.shape[-1], "F32"), "F32")
 
 
 def _layer_shapes(config: Config, widths: Widths) -> Shapes:
