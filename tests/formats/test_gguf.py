@@ -122,9 +122,9 @@ def overwritten(after, skip, codes, *numbers):
         (overwritten(b"GGUF", 4, "Q", 1 << 60), "tensors and 8 keys"),
         (overwritten(b"count", 0, "I", 13), "count the value type 13"),
         (overwritten(b"tokens", 4, "I", 9), "tokens the value type 9"),
-        (overwritten(b"tokens", 8, "Q", 1 << 60), "strings, over"),
-        (overwritten(b"tokens", 16, "Q", 1 << 63), "over 100 MB"),
-        (overwritten(b"types", 8, "Q", 1 << 60), "over 100 MB"),
+        (overwritten(b"tokens", 8, "Q", 1 << 60), "values, over"),
+        (overwritten(b"tokens", 16, "Q", 1 << 63), "over 64 MiB"),
+        (overwritten(b"types", 8, "Q", 1 << 60), "values, over"),
         (written().replace(b"small", b"count"), "lists count twice"),
         (written().replace(b"small", b"sm\nll"), "malformed name"),
         (written({"general.alignment": u32(32)}).replace(b"\4\0\0\0\x20", b"\4\0\0\0\0"), "power of two"),
@@ -142,7 +142,7 @@ def test_names_each_fault(data, message):
 
 
 def test_a_huge_count_in_a_huge_file_is_refused_unread():
-    with pytest.raises(ConvlibError, match="strings, over"):
+    with pytest.raises(ConvlibError, match="values, over"):
         read_header(InMemory(overwritten(b"tokens", 8, "Q", 1 << 30), size=1 << 40))
 
 

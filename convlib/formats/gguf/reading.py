@@ -11,12 +11,14 @@ from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.gguf.tensors import ALIGNMENT, ALIGNMENT_KEY, MAX_AXES, TYPES, GgufTensor
 from convlib.formats.gguf.values import KINDS, LENGTH, STRUCT_CODES, Value
-from convlib.formats.safetensors import LFS_POINTER, MAX_HEADER, Incomplete
+from convlib.formats.safetensors import LFS_POINTER, Incomplete
 from convlib.tensor.stored import Stored
 
 MAGIC = b"GGUF"
+# The largest real headers take a quarter of this. A header is held several times over while a build is planned.
+MAX_HEADER = 64 << 20
 MAX_ENTRIES = 200_000
-MAX_STRINGS = 4_000_000
+MAX_ITEMS = 4_000_000
 FIRST_READ = 1 << 16
 INTEGERS = tuple(kind for kind in KINDS if kind[0] in "ui")
 TYPE_NAMES = {kind.id: name for name, kind in TYPES.items()}
@@ -103,7 +105,7 @@ class _Cursor:
         self.file = file
         self.buffer = bytearray()
         self.at = 0
-        self.strings = 0
+        self.items = 0
 
     def damaged(self, fault: str) -> ConvlibError:
         return _damaged(self.file, fault)
@@ -111,16 +113,17 @@ class _Cursor:
     def reach(self, stop: int) -> None:
         held = len(self.buffer)
         if stop > MAX_HEADER:
-            raise self.damaged(f"claims a header of {stop:,} bytes or more, over 100 MB")
+            raise self.damaged(f"claims a header of {stop:,} bytes or more, over {MAX_HEADER >> 20} MiB")
         if stop > self.file.size:
             raise Incomplete(f"{self.file.name} ends inside its header. Download it again.")
         if stop > held:
-            self.buffer += self.file.read(held, min(max(stop, 2 * held, FIRST_READ), self.file.size) - held)
+            wanted = min(max(stop, 2 * held, FIRST_READ), self.file.size, MAX_HEADER)
+            self.buffer += self.file.read(held, wanted - held)
 
     def take(self, size: int) -> bytes:
         self.reach(self.at + size)
         self.at += size
-        return bytes(self.buffer[self.at - size : self.at])
+        return bytes(memoryview(self.buffer)[self.at - size : self.at])
 
     def numbers(self, codes: str) -> tuple[int, ...]:
         return struct.unpack("<" + codes, self.take(struct.calcsize("<" + codes)))
@@ -144,6 +147,9 @@ class _Cursor:
         start, length = self.at, 1
         if kind == "array":
             item, (length,) = self.kind(key, ("string", *STRUCT_CODES)), self.numbers("Q")
+        self.items += length
+        if self.items > MAX_ITEMS:
+            raise self.damaged(f"lists {self.items:,} values, over {MAX_ITEMS:,}")
         if item == "string":
             self.skip_strings(length)
         else:
@@ -152,9 +158,6 @@ class _Cursor:
         return Value(kind, self.take(size))
 
     def skip_strings(self, count: int) -> None:
-        self.strings += count
-        if self.strings > MAX_STRINGS:
-            raise self.damaged(f"lists {self.strings:,} strings, over {MAX_STRINGS:,}")
         at, buffer, unpack = self.at, self.buffer, LENGTH.unpack_from
         for _ in range(count):
             if at + 8 > len(buffer):

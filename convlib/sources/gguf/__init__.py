@@ -28,7 +28,7 @@ def gguf_models(paths: Iterable[str]) -> list[str]:
 def read_gguf(origin: Origin, listing: Mapping[str, SourceFile], path: str) -> Model:
     """The model as stored, under llama.cpp's names. `path` is its file in the listing, or any of its splits."""
     files = [listing[split] for split in _splits(origin, listing, path)]
-    header = _joined(files, [cached_header(file) for file in files])
+    header = _joined(files)
     _check_is_model(files[0].name, header)
     tensors = {name: tensor.data for name, tensor in header.tensors.items()}
     return Model(origin, config={}, tensors=tensors, files={}, weight_files=tuple(files), gguf=header)
@@ -51,14 +51,15 @@ def _splits(origin: Origin, listing: Mapping[str, SourceFile], path: str) -> lis
     return paths
 
 
-def _joined(files: list[SourceFile], headers: list[Header]) -> Header:
+def _joined(files: list[SourceFile]) -> Header:
     """The header that the set would have as one file."""
+    first = cached_header(files[0])
     tensors: dict[str, GgufTensor] = {}
-    for number, (file, header) in enumerate(zip(files, headers, strict=True)):
+    for number, file in enumerate(files):
+        header = cached_header(file) if number else first
         if header.number("split.no", 0) != number or header.tensors.keys() & tensors.keys():
             raise ConvlibError(f"{file.name} is not split {number + 1} of this set. Download it again.")
         tensors |= header.tensors
-    first = headers[0]
     if (expected := first.number("split.tensors.count", len(tensors))) != len(tensors):
         raise ConvlibError(
             f"{files[0].name} counts {expected:,} tensors, and its splits hold {len(tensors):,}. Download them again."

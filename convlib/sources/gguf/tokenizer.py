@@ -20,6 +20,8 @@ from convlib.model.tokenizer_splitting import PATTERNS
 from convlib.sources.gguf.unread import unrestorable
 
 PREFIX = "tokenizer.ggml."
+# Real vocabularies stay well under these.
+MAX_ENTRIES, MAX_PIECE = 1_000_000, 512
 PADDING = re.compile(r"\[PAD[0-9]+\]")
 SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
@@ -51,6 +53,8 @@ class Vocabulary:
         value = self.header.metadata.get(PREFIX + key)
         if value is None or value.kind != "array" or value.items[0] not in kinds:
             raise self.refusal(f"has no array {PREFIX}{key} of {kinds[0]}")
+        if value.items[1] > MAX_ENTRIES:
+            raise self.refusal(f"has {value.items[1]:,} entries in {PREFIX}{key}, over {MAX_ENTRIES:,}")
         return value.decode()
 
     def per_token(self, key: str, kinds: tuple[str, ...]) -> list[Any]:
@@ -200,11 +204,13 @@ def _merges_by_score(vocabulary: Vocabulary) -> Iterator[str]:
     """Every way to make a token of two others. SentencePiece joins first the pair whose token scores highest."""
     texts, ids, scores = vocabulary.texts, vocabulary.ids, vocabulary.per_token("scores", ("f32",))
     normal = [id for id, kind in enumerate(vocabulary.kinds) if kind == TokenType.NORMAL and " " not in texts[id]]
+    if (longest := max((len(texts[id]) for id in normal), default=0)) > MAX_PIECE:
+        raise vocabulary.refusal(f"has a token of {longest:,} characters, over {MAX_PIECE}")
     if len({scores[id] for id in normal}) == 1:
         # Without tokenizer.model, llama.cpp's converter writes no real scores. They follow the ids, but for spaces.
         scores = [-id if text.strip(SPACE_MARK) else -len(texts) for id, text in enumerate(texts)]
     for _, equals in groupby(sorted(normal, key=lambda id: -scores[id]), key=scores.__getitem__):
-        cuts = [(texts[id][:at], texts[id][at:]) for id in equals for at in range(1, len(texts[id]))]
+        cuts = ((texts[id][:at], texts[id][at:]) for id in equals for at in range(1, len(texts[id])))
         pairs = [(left, right) for left, right in cuts if left in ids and right in ids]
         # Among equals, transformers puts longer parts first.
         pairs.sort(key=lambda pair: (-len(pair[0]), -len(pair[1])))

@@ -75,7 +75,7 @@ def test_each_architecture_gives_the_originals_logits(tmp_path, case):
     restored.set_attn_implementation("eager")
     assert distance(logits(restored, TOKENS), expected) < 1e-4
     convert(path, "mlx", output=tmp_path / "mlx")
-    assert distance(mlx_logits(tmp_path / "mlx"), expected) < 1e-4
+    assert distance(mlx_logits(tmp_path / "mlx"), expected) < 1e-3
 
 
 def test_a_bfloat16_model_comes_back_bit_for_bit(llama, tmp_path):

@@ -32,13 +32,13 @@ def test_any_split_or_their_folder_gives_the_whole_file_back(whole, splits, tmp_
 
 def test_a_missing_renamed_or_misplaced_split_is_named(splits, tmp_path):
     shutil.copy(splits[0], tmp_path / "renamed.gguf")
-    with pytest.raises(ConvlibError, match="renamed.gguf is one of 3 splits"):
+    with pytest.raises(ConvlibError, match=r"renamed\.gguf is one of 3 splits"):
         convert(tmp_path / "renamed.gguf", "gguf", output=tmp_path / "out")
     shutil.copy(splits[1], splits[2])
-    with pytest.raises(ConvlibError, match="00003-of-00003.gguf is not split 3"):
+    with pytest.raises(ConvlibError, match=r"00003-of-00003\.gguf is not split 3"):
         convert(splits[0], "gguf", output=tmp_path / "out")
     splits[1].unlink()
-    with pytest.raises(ConvlibError, match="lacks Tiny-BF16-00002-of-00003.gguf"):
+    with pytest.raises(ConvlibError, match=r"lacks Tiny-BF16-00002-of-00003\.gguf"):
         convert(splits[0], "gguf", output=tmp_path / "out")
 
 

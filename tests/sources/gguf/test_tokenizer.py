@@ -43,6 +43,7 @@ def test_transformers_and_mlx_lm_encode_chats_and_decode_as_with_the_original(tm
     else:
         save_sentencepiece(original, adds_space=kind == "llama", markers=("<end_of_turn>", "<|im_start|>"))
     settings = json.loads((original / "tokenizer_config.json").read_text())
+    settings.pop("added_tokens_decoder", None)
     if kind != "llama":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     (original / "tokenizer_config.json").write_text(json.dumps(settings))

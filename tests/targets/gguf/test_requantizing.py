@@ -42,7 +42,7 @@ def by_llama_quantize(source, output, quant, *flags):
     return output
 
 
-@pytest.mark.parametrize("chain", [("Q8_0", "Q4_K_M", "Q4_K_S", "F16"), ("Q5_K_M", "Q5_0"), ("IQ4_XS", "Q4_1")])
+@pytest.mark.parametrize("chain", [("Q8_0", "Q4_K_M", "Q4_K_S", "F16"), ("Q5_K_M", "Q5_0"), ("Q6_K", "Q4_1")])
 @pytest.mark.parametrize("model", ["llama", "mamba"])
 def test_the_whole_file_equals_llama_quantizes_from_floats_and_from_blocks(request, tmp_path, model, chain):
     source = request.getfixturevalue(model)
@@ -78,7 +78,7 @@ def test_without_quant_a_file_is_only_split_and_llama_cpp_joins_it_again(mamba, 
 def test_only_the_gguf_target_without_adapters_takes_any_architecture(mamba, tmp_path):
     adapter = save_adapter(tmp_path / "adapter", lora_pairs(llama_shapes(llama_config())))
     for target, keys in (("gguf", {"adapters": [adapter]}), ("mlx", {}), ("safetensors", {})):
-        with pytest.raises(ConvlibError, match="Mamba-f16.gguf is a 'mamba' model"):
+        with pytest.raises(ConvlibError, match=r"Mamba-f16\.gguf is a 'mamba' model"):
             convert(mamba, target, output=tmp_path / "out", **keys)
 
 
