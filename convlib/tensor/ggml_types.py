@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -45,11 +45,7 @@ class GgmlType:
 
 
 def _kernel(name: str, *constants: int) -> Encoder:
-    return partial(_run_kernel, native(f"convlib.kernels.ggml.{name}", *constants))
-
-
-def _run_kernel(kernel: Any, values: np.ndarray, importance: np.ndarray | None, blocks: np.ndarray) -> int:
-    return kernel(values, importance, blocks.view(np.uint16))
+    return native(f"convlib.kernels.ggml.{name}", *constants)
 
 
 # Q8_1 and Q8_K are left out. They hold activations, and no file has them.
@@ -60,13 +56,13 @@ _ROWS = (
     GgmlType("Q5_0", _kernel("small_blocks:nibble_encoder", 5, False), "used"),
     GgmlType("Q4_1", _kernel("small_blocks:nibble_encoder", 4, True), "used"),
     GgmlType("Q4_0", _kernel("small_blocks:nibble_encoder", 4, False), "used"),
-    GgmlType("Q6_K", _kernel("k_blocks:encode_q6_k"), "used", "Q8_0"),
-    GgmlType("Q5_K", _kernel("k_blocks:shifted_encoder", 5), "used", "Q5_1"),
-    GgmlType("Q4_K", _kernel("k_blocks:shifted_encoder", 4), "used", "Q5_0"),
-    GgmlType("Q3_K", None, "used", "Q4_0"),
-    GgmlType("Q2_K", None, "used", "Q4_0"),
-    GgmlType("IQ4_NL", None, "used"),
-    GgmlType("IQ4_XS", None, "used", "IQ4_NL"),
+    GgmlType("Q6_K", _kernel("k_centred:encode_q6_k"), "used", "Q8_0"),
+    GgmlType("Q5_K", _kernel("k_shifted:nibble_encoder", 5), "used", "Q5_1"),
+    GgmlType("Q4_K", _kernel("k_shifted:nibble_encoder", 4), "used", "Q5_0"),
+    GgmlType("Q3_K", _kernel("k_centred:encode_q3_k"), "used", "Q4_0"),
+    GgmlType("Q2_K", _kernel("k_shifted:encode_q2_k"), "used", "Q4_0"),
+    GgmlType("IQ4_NL", _kernel("uneven:encode_iq4_nl"), "used"),
+    GgmlType("IQ4_XS", _kernel("uneven:encode_iq4_xs"), "used", "IQ4_NL"),
     GgmlType("IQ3_S", None, "used", "IQ4_NL"),
     GgmlType("IQ3_XXS", None, "needed", "IQ4_NL"),
     GgmlType("IQ2_S", None, "needed", "IQ4_NL"),
@@ -74,10 +70,10 @@ _ROWS = (
     GgmlType("IQ2_XXS", None, "needed", "IQ4_NL"),
     GgmlType("IQ1_M", None, "needed", "IQ4_NL"),
     GgmlType("IQ1_S", None, "needed", "IQ4_NL"),
-    GgmlType("TQ2_0", None, fallback="Q4_0"),
-    GgmlType("TQ1_0", None, fallback="Q4_0"),
-    GgmlType("Q1_0", fallback="Q4_0"),
-    GgmlType("MXFP4"),
+    GgmlType("TQ2_0", _kernel("signs:encode_tq2_0"), fallback="Q4_0"),
+    GgmlType("TQ1_0", _kernel("signs:encode_tq1_0"), fallback="Q4_0"),
+    GgmlType("Q1_0", _kernel("signs:encode_q1_0"), fallback="Q4_0"),
+    GgmlType("MXFP4", _kernel("mxfp4:encode_mxfp4")),
     GgmlType("NVFP4"),
 )
 TYPES = {row.name: row for row in _ROWS}

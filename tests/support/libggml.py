@@ -1,4 +1,4 @@
-"""llama.cpp's own encoders, called in libggml-base, and weights for the one type that is only moved."""
+"""llama.cpp's own encoders and decoders, called in libggml-base, and weights that are MXFP4 already."""
 
 import ctypes
 from functools import cache
@@ -13,10 +13,15 @@ from tests.support.oracles import need_llama
 
 
 @cache
-def _quantize_chunk():
+def _library():
     folder = need_llama("llama-quantize").parents[1] / "lib"
     path = next(path for path in folder.glob("libggml-base.*") if path.suffix in (".so", ".dylib"))
-    function = ctypes.CDLL(str(path)).ggml_quantize_chunk
+    return ctypes.CDLL(str(path))
+
+
+@cache
+def _quantize_chunk():
+    function = _library().ggml_quantize_chunk
     function.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
     function.restype = ctypes.c_size_t
     return function
@@ -32,6 +37,15 @@ def ggml_encode(values, type, importance=None):
     written = _quantize_chunk()(number, *pointers, 0, *values.shape, None if weights is None else weights.ctypes.data)
     assert written == blocks.nbytes
     return blocks
+
+
+def ggml_decode(blocks, type):
+    """The F32 values of a matrix of blocks."""
+    values = np.empty(gguf.quant_shape_from_byte_shape(blocks.shape, gguf.GGMLQuantizationType[type]), np.float32)
+    function = getattr(_library(), "dequantize_row_" + type.lower().replace("_k", "_K"))
+    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
+    function(blocks.ctypes.data, values.ctypes.data, values.size)
+    return values
 
 
 def random_mxfp4(shape, scales=range(110, 130)):

@@ -12,9 +12,11 @@ from convlib.tensor.ggml_types import TYPES as ROWS
 from convlib.tensor.layout import slice_axis
 from convlib.tensor.stored import constant
 from convlib.tensor.tiling import boxes
-from tests.support.libggml import ggml_encode, random_mxfp4
+from tests.support.libggml import ggml_decode, ggml_encode, random_mxfp4
 
-TYPES = [type for type, row in ROWS.items() if row.encoder]
+# The codebook types are held to a bound on their error, in tests of their own.
+TYPES = [type for type, row in ROWS.items() if row.encoder and not type.startswith(("IQ1", "IQ2", "IQ3"))]
+KERNELS = [(type, False) for type in TYPES] + [(type, True) for type in TYPES if ROWS[type].importance != "ignored"]
 
 # Ways to fill a run of values, before it is scaled.
 PATTERNS = {
@@ -54,8 +56,7 @@ def encoded(values, type, importance=None):
     return encode(constant(values), GgmlEncoding(type), None if importance is None else constant(importance))[0]
 
 
-@pytest.mark.parametrize("guided", [False, True])
-@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize(("type", "guided"), KERNELS)
 @given(
     seed=st.integers(0, 2**32),
     dtype=st.sampled_from(FLOATS),
@@ -68,19 +69,44 @@ def encoded(values, type, importance=None):
 )
 def test_bytes_equal_libggml(type, guided, seed, dtype, rows, blocks, patterns, exponents, run, spread):
     random, columns = np.random.default_rng(seed), blocks * ROWS[type].block_size
+    if type == "MXFP4":
+        # Below its least scale, ggml's conversion of the exponent to a byte is undefined.
+        exponents = [max(exponent, -100) for exponent in exponents]
+    # Narrow values are widened here, since a kernel for each float type would take minutes to compile.
     values = awkward_matrix(random, (rows, columns), patterns, exponents, run).astype(numpy_dtype(dtype))
+    values = values.astype(np.float32)
     importance = awkward_importance(random, columns, spread) if guided else None
     np.testing.assert_array_equal(encoded(values, type, importance).numpy(), ggml_encode(values, type, importance))
 
 
-@pytest.mark.parametrize("guided", [False, True])
-@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize(("type", "guided"), KERNELS)
 def test_a_thousand_blocks_of_likely_weights_equal_libggml(type, guided):
     # A sum in the wrong order changes only a few blocks in a hundred.
     random = np.random.default_rng(1)
     values = (random.standard_t(5, (100, 2560)) * 0.02).astype(np.float32)
     importance = random.lognormal(0, 2, 2560).astype(np.float32) if guided else None
     np.testing.assert_array_equal(encoded(values, type, importance).numpy(), ggml_encode(values, type, importance))
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F16"])
+def test_narrow_floats_are_read_as_they_are(dtype):
+    values = awkward_matrix(np.random.default_rng(3), (19, 512), list(PATTERNS), EXPONENTS, 32)
+    values = values.astype(numpy_dtype(dtype))
+    for type in "Q8_0", "Q6_K":
+        np.testing.assert_array_equal(encoded(values, type).numpy(), ggml_encode(values, type))
+
+
+def test_mxfp4_scales_equal_libggml_around_each_power_of_two():
+    peaks = np.outer(2.0 ** np.arange(-120, 29), 1 - np.arange(80) * 2.0**-24).astype(np.float32)
+    values = peaks.reshape(-1, 1) * np.linspace(-1, 1, 32, dtype=np.float32)
+    np.testing.assert_array_equal(encoded(values, "MXFP4").numpy(), ggml_encode(values, "MXFP4"))
+
+
+@pytest.mark.parametrize("type", [type for type, row in ROWS.items() if row.block_size > 1])
+def test_every_type_is_decoded_as_libggml_does(type):
+    blocks = np.random.default_rng(4).integers(0, 64, (70, ROWS[type].row_bytes(512)), np.uint8)
+    decoded = decode([constant(blocks)], GgmlEncoding(type), 512, "F32").numpy()
+    np.testing.assert_array_equal(decoded, ggml_decode(blocks, type))
 
 
 def test_every_finite_f16_is_read_and_written_as_libggml_does():
@@ -105,9 +131,10 @@ def test_any_tiling_gives_each_expert_its_own_importance(type, limit):
     )
 
 
-@pytest.mark.parametrize("guided", [False, True])
-@pytest.mark.parametrize("type", TYPES)
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("dtype", "type", "guided"),
+    [("BF16", "Q8_0", False), ("F16", "Q8_0", False), *(("F32", *each) for each in KERNELS)],
+)
 def test_nan_and_infinity_are_refused_wherever_they_are(dtype, type, guided):
     for value, place in (np.nan, (0, 0)), (np.inf, (18, 511)), (-np.inf, (7, 257)):
         values = np.ones((19, 512), numpy_dtype(dtype))
@@ -116,8 +143,7 @@ def test_nan_and_infinity_are_refused_wherever_they_are(dtype, type, guided):
             encoded(values, type, np.ones(512, np.float32) if guided else None).numpy()
 
 
-@pytest.mark.parametrize("guided", [False, True])
-@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize(("type", "guided"), KERNELS)
 def test_a_value_is_refused_or_survives_whatever_its_size(type, guided):
     importance, refused = np.ones(256, np.float32) if guided else None, 0
     for value in (sign * 2.0**exponent for sign in (1, -1) for exponent in range(10, 128)):
@@ -130,9 +156,9 @@ def test_a_value_is_refused_or_survives_whatever_its_size(type, guided):
             assert abs(value) > 65504
             refused += 1
         else:
-            assert decode([constant(blocks)], GgmlEncoding(type), 256, "F32").numpy()[0, 100] == pytest.approx(
-                value, rel=0.1
-            )
+            # Q1_0 gives a whole block the mean magnitude.
+            expected = value / 128 if type == "Q1_0" else value
+            assert ggml_decode(blocks, type)[0, 100] == pytest.approx(expected, rel=0.1)
     assert refused > 190
 
 
@@ -154,11 +180,6 @@ def test_an_mxfp4_scale_of_nan_is_refused():
     weights, _ = random_mxfp4((2, 64), scales=[127, 255])
     with pytest.raises(BadValues, match="MXFP4 scale that is NaN"):
         encode(weights, GgmlEncoding("MXFP4"))[0].numpy()
-
-
-def test_floats_never_become_mxfp4():
-    with pytest.raises(BadValues, match="not MXFP4 in the source"):
-        encoded(np.ones((1, 32), np.float32), "MXFP4").numpy()
 
 
 def test_importance_of_the_wrong_length_never_reaches_a_kernel():

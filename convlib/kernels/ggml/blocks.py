@@ -2,12 +2,17 @@
 
 from typing import Any
 
-from convlib.kernels.floats import load_lanes, store_first, to_half
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from convlib.kernels.floats import address, load_lanes, to_half
 from convlib.kernels.jit import step
 from convlib.kernels.lanes import (
     LANES,
     after,
     everywhere,
+    float_array,
     greater,
     integer_array,
     integers,
@@ -52,15 +57,50 @@ def load_block(values: Any, row: int, column: int, size: int, x: Any) -> bool:
     return everywhere(largest < TOO_LARGE)
 
 
+@intrinsic
+def _store_bytes(typing: Any, array: Any, index: Any, offset: Any, source: Any, count: Any) -> Any:
+    """Copy bytes from an array of lanes to `offset` bytes past an element."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target = cgutils.pointer_add(builder, address(context, builder, signature, values), values[2])
+        cgutils.raw_memcpy(builder, target, values[3], values[4], 1)
+
+    return types.none(array, index, types.intp, source, types.intp), lower
+
+
 @step
 def store_block(out: Any, size: int, blocks: Any, row: int, block: int) -> None:
-    """Write the low bytes of `out` as one block of each row from `row` on. `blocks` holds them in pairs."""
-    pairs, count = integer_array(LANES), min(size // 2, LANES)
-    for run in range(0, size // 2, LANES):
+    """Write the low bytes of `out` as one block of each row from `row` on."""
+    words, count = integer_array(LANES), min(size, 4 * LANES)
+    for run in range(0, size, 4 * LANES):
         # The last run overlaps the one before it, so that every store has the same, constant length.
-        start = min(run, size // 2 - count)
-        for index in range(count):
-            pairs[index] = out[2 * (start + index)] & 255 | out[2 * (start + index) + 1] << 8
-        transpose(pairs)
+        start = min(run, size - count)
+        for index in range((count + 3) // 4):
+            word = integers(0)
+            for byte in range(min(4, count - 4 * index)):
+                word |= (out[start + 4 * index + byte] & 255) << 8 * byte
+            words[index] = word
+        transpose(words)
         for lane in range(LANES):
-            store_first(blocks, (min(row + lane, len(blocks) - 1), block * size // 2 + start), pairs[lane], count)
+            last = min(row + lane, len(blocks) - 1)
+            _store_bytes(blocks, (last, 0), block * size + start, after(words, lane), count)
+
+
+def block_encoder(block_size: int, block_bytes: int, encode_block: Any) -> Any:
+    """The kernel that takes rows of floats, fills rows of blocks, and tells whether every value could be encoded.
+
+    `encode_block(x, importance, column, out)` fills the bytes of one block, and tells whether its scales fit.
+    """
+
+    @step
+    def encode(values: Any, importance: Any, blocks: Any) -> bool:
+        x, out = float_array(block_size), integer_array(block_bytes)
+        for row in range(0, len(values), LANES):
+            for block in range(values.shape[1] // block_size):
+                column = block * block_size
+                if not (load_block(values, row, column, block_size, x) and encode_block(x, importance, column, out)):
+                    return False
+                store_block(out, block_bytes, blocks, row, block)
+        return True
+
+    return encode

@@ -1,12 +1,10 @@
-"""The types with 32 values to a block and one F16 scale: Q8_0, Q4_0, Q5_0, Q4_1 and Q5_1.
-
-A kernel takes rows of floats, fills rows of blocks, and tells whether every value could be encoded.
-"""
+"""The types with 32 values to a block and one F16 scale: Q8_0, Q4_0, Q5_0, Q4_1 and Q5_1."""
 
 from typing import Any
 
-from convlib.kernels.ggml.blocks import load_block, put_fields, put_half, store_block
-from convlib.kernels.ggml.search import THOROUGH, add_squares, fit_line, fit_scale, peak_of, range_of, weigh
+from convlib.kernels.ggml.blocks import block_encoder, load_block, put_fields, put_half, store_block
+from convlib.kernels.ggml.lines import THOROUGH, line_fitter, squared
+from convlib.kernels.ggml.search import add_squares, fit_scale, peak_of, range_of, weigh
 from convlib.kernels.jit import step
 from convlib.kernels.lanes import (
     LANES,
@@ -44,19 +42,26 @@ def _fit_to_peak(x: Any, weights: Any, bits: int, codes: Any, out: Any) -> bool:
     return put_half(out, 0, scale)
 
 
-@step
-def _fit_to_range(x: Any, weights: Any, bits: int, codes: Any, out: Any) -> bool:
-    """As `_fit_to_peak`, for x = scale * code + offset."""
+def _range_fitter(bits: int) -> Any:
     top = (1 << bits) - 1
-    if weights is not None:
-        scale, offset = fit_line(x, weights, top, THOROUGH, codes)
-    else:
-        offset, high = range_of(x, 32)
-        scale = (high - offset) / top
-        gain, bias = _gain(scale, 0.5)
-        for index in range(32):
-            codes[index] = lesser(truncate((x[index] - offset) * gain + bias), top)
-    return put_half(out, 0, scale) and put_half(out, 2, offset)
+    fit_line = line_fitter(32, 1, top, THOROUGH, squared)
+
+    @step
+    def fit_to_range(x: Any, weights: Any, bits: int, codes: Any, out: Any) -> bool:
+        """As `_fit_to_peak`, for x = scale * code + offset."""
+        if weights is not None:
+            line = float_array(2)
+            fit_line(x, weights, codes, line, after(line, 1))
+            scale, offset = line[0], line[1]
+        else:
+            offset, high = range_of(x, 32)
+            scale = (high - offset) / top
+            gain, bias = _gain(scale, 0.5)
+            for index in range(32):
+                codes[index] = lesser(truncate((x[index] - offset) * gain + bias), top)
+        return put_half(out, 0, scale) and put_half(out, 2, offset)
+
+    return fit_to_range
 
 
 @step
@@ -78,24 +83,20 @@ def _put_codes(out: Any, codes: Any, bits: int) -> None:
 
 
 @step
-def encode_q8_0(values: Any, importance: None, blocks: Any) -> bool:
-    x, out = float_array(32), integer_array(34)
-    for row in range(0, len(values), LANES):
-        for block in range(values.shape[1] // 32):
-            sound = load_block(values, row, 32 * block, 32, x)
-            scale = magnitude(peak_of(x, 32)) / 127
-            if not (sound and put_half(out, 0, scale)):
-                return False
-            gain, _ = _gain(scale, 0.0)
-            for index in range(32):
-                out[2 + index] = truncate(round_away(x[index] * gain))
-            store_block(out, 34, blocks, row, block)
-    return True
+def _q8_0_block(x: Any, importance: None, column: int, out: Any) -> bool:
+    scale = magnitude(peak_of(x, 32)) / 127
+    gain, _ = _gain(scale, 0.0)
+    for index in range(32):
+        out[2 + index] = truncate(round_away(x[index] * gain))
+    return put_half(out, 0, scale)
+
+
+encode_q8_0 = block_encoder(32, 34, _q8_0_block)
 
 
 def nibble_encoder(bits: int, has_offset: bool) -> Any:
     """The kernel of Q4_0 or Q5_0, or with an offset, of Q4_1 or Q5_1."""
-    fit, header = (_fit_to_range, 4) if has_offset else (_fit_to_peak, 2)
+    fit, header = (_range_fitter(bits), 4) if has_offset else (_fit_to_peak, 2)
     size = header + 4 * bits
 
     @step
@@ -108,7 +109,7 @@ def nibble_encoder(bits: int, has_offset: bool) -> Any:
                 if not load_block(values, row, 32 * block, 32, x):
                     return False
                 if importance is not None:
-                    weigh(x, importance, 32 * block, variance, weights)
+                    weigh(x, 32, importance, 32 * block, variance, weights)
                 if not fit(x, None if importance is None else weights, bits, codes, out):
                     return False
                 _put_codes(after(out, header), codes, bits)
