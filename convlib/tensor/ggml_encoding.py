@@ -22,9 +22,13 @@ _DECODED_AT_ONCE = 1 << 15
 
 @dataclass(frozen=True)
 class GgmlEncoding(Encoding):
-    """One part, of bytes. They equal those of ggml's own encoders."""
+    """One part, of bytes. But for the codebook types, they equal those of ggml's own encoders."""
 
     type: str
+
+    @property
+    def version(self) -> int:  # type: ignore[override]
+        return TYPES[self.type].version
 
     @property
     def block_size(self) -> int:
@@ -58,7 +62,7 @@ class GgmlEncoding(Encoding):
         if encoder(values, importance if self.uses_importance else None, parts[0]):
             return
         if np.isfinite(values).all():
-            raise BadValues(f"holds a value too large for the F16 scales of {self.type}. Keep this weight unquantized")
+            raise BadValues(f"holds a value too large for the scales of {self.type}. Keep this weight unquantized")
         raise BadValues("holds NaN or infinity, which cannot be quantized. Check the source")
 
     def decode(self, parts: Sequence[np.ndarray], values: np.ndarray) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -12,9 +12,11 @@ import numpy as np
 
 from convlib.cache import remembered
 from convlib.kernels.native import native
+from convlib.tensor import codebook_encoding
 
 Encoder = Callable[[np.ndarray, np.ndarray | None, np.ndarray], int]
 """Takes rows of floats and their columns' importance, fills rows of blocks, and tells whether every value fitted."""
+Importance = Literal["ignored", "used", "needed"]
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,12 @@ class GgmlType:
     name: str
     encoder: Encoder | None = None
     """None for plain numbers, and for a type that is only read."""
-    importance: Literal["ignored", "used", "needed"] = "ignored"
+    importance: Importance = "ignored"
     """What an imatrix is to the encoder."""
     fallback: str | None = None
     """For rows that do not divide into its blocks: a type with blocks of 32 that is no less precise."""
+    version: int = 1
+    """Raise it when the encoder's bytes change, so that earlier outputs are rebuilt."""
 
     @property
     def id(self) -> int:
@@ -48,6 +52,11 @@ def _kernel(name: str, *constants: int) -> Encoder:
     return native(f"convlib.kernels.ggml.{name}", *constants)
 
 
+def _codebook(name: str, importance: Importance) -> GgmlType:
+    encoder = partial(codebook_encoding.encode_codebook, name)
+    return GgmlType(name, encoder, importance, "IQ4_NL", codebook_encoding.VERSION)
+
+
 # Q8_1 and Q8_K are left out. They hold activations, and no file has them.
 _ROWS = (
     *map(GgmlType, ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")),
@@ -63,13 +72,13 @@ _ROWS = (
     GgmlType("Q2_K", _kernel("k_shifted:encode_q2_k"), "used", "Q4_0"),
     GgmlType("IQ4_NL", _kernel("uneven:encode_iq4_nl"), "used"),
     GgmlType("IQ4_XS", _kernel("uneven:encode_iq4_xs"), "used", "IQ4_NL"),
-    GgmlType("IQ3_S", None, "used", "IQ4_NL"),
-    GgmlType("IQ3_XXS", None, "needed", "IQ4_NL"),
-    GgmlType("IQ2_S", None, "needed", "IQ4_NL"),
-    GgmlType("IQ2_XS", None, "needed", "IQ4_NL"),
-    GgmlType("IQ2_XXS", None, "needed", "IQ4_NL"),
-    GgmlType("IQ1_M", None, "needed", "IQ4_NL"),
-    GgmlType("IQ1_S", None, "needed", "IQ4_NL"),
+    _codebook("IQ3_S", "used"),
+    _codebook("IQ3_XXS", "needed"),
+    _codebook("IQ2_S", "needed"),
+    _codebook("IQ2_XS", "needed"),
+    _codebook("IQ2_XXS", "needed"),
+    _codebook("IQ1_M", "needed"),
+    _codebook("IQ1_S", "needed"),
     GgmlType("TQ2_0", _kernel("signs:encode_tq2_0"), fallback="Q4_0"),
     GgmlType("TQ1_0", _kernel("signs:encode_tq1_0"), fallback="Q4_0"),
     GgmlType("Q1_0", _kernel("signs:encode_q1_0"), fallback="Q4_0"),

@@ -152,7 +152,7 @@ def test_a_value_is_refused_or_survives_whatever_its_size(type, guided):
         try:
             blocks = encoded(values, type, importance).numpy()
         except BadValues as error:
-            assert f"too large for the F16 scales of {type}" in str(error)
+            assert f"too large for the scales of {type}" in str(error)
             assert abs(value) > 65504
             refused += 1
         else:

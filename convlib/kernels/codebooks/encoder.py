@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from convlib.kernels.blocks import HALF_LIMIT, load_block, store_block
 from convlib.kernels.codebooks.groups import choose_factor
 from convlib.kernels.codebooks.layouts import BLOCK, ENTRIES, FACTORS, SCALE, SIGNS, WORDS
 from convlib.kernels.codebooks.scales import LEAST_HALF, final_scale, search_scale
@@ -10,7 +11,6 @@ from convlib.kernels.codebooks.tables import Grid
 from convlib.kernels.codebooks.types import Codebook
 from convlib.kernels.codebooks.weighing import normalize, take_signs, weigh_by_importance, weigh_by_size
 from convlib.kernels.floats import to_half
-from convlib.kernels.ggml.blocks import HALF_LIMIT, load_block, store_block
 from convlib.kernels.jit import step
 from convlib.kernels.lanes import (
     LANES,

@@ -7,8 +7,8 @@ from typing import Any
 
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from convlib.kernels.blocks import block_encoder, put_fields, put_half
 from convlib.kernels.floats import from_half, to_half
-from convlib.kernels.ggml.blocks import block_encoder, put_fields, put_half
 from convlib.kernels.ggml.search import (
     NEGLIGIBLE,
     UNBOUNDED,

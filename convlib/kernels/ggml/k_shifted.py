@@ -5,8 +5,8 @@ The scale and the shift are the block's, in F16. Each group has its own small fa
 
 from typing import Any
 
+from convlib.kernels.blocks import block_encoder, put_fields, put_half
 from convlib.kernels.floats import from_half, to_half
-from convlib.kernels.ggml.blocks import block_encoder, put_fields, put_half
 from convlib.kernels.ggml.lines import THOROUGH, absolute, fit_factors, line_fitter, round_factors, squared
 from convlib.kernels.ggml.search import add_squares, nearest_code, sum_of, weigh
 from convlib.kernels.ggml.tuning import rolled

@@ -55,7 +55,7 @@ def _clamped(value: Any, lowest: int, highest: int) -> Any:
 def _fill_gains(
     lows: Any, highs: Any, origins: Any, groups: int, spread: Any, top: int, gains: Any
 ) -> tuple[bool, bool]:
-    """Put each group's highest value at the level `spread`. Tells whether all levels are in range, and if any may wrap."""
+    """Put each group's highest value at the level `spread`. Tells if all levels are in range, and if any wraps."""
     lowest, reach = floats(0), floats(0)
     for group in range(rolled(groups)):
         gain = gains[group] = spread / (highs[group] - origins[group])

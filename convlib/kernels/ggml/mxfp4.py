@@ -3,7 +3,7 @@
 from math import e, log2
 from typing import Any
 
-from convlib.kernels.ggml.blocks import block_encoder, put_fields
+from convlib.kernels.blocks import block_encoder, put_fields
 from convlib.kernels.ggml.search import MANTISSA, peak_of
 from convlib.kernels.jit import step
 from convlib.kernels.lanes import (

@@ -3,7 +3,7 @@
 from math import inf
 from typing import Any
 
-from convlib.kernels.ggml.blocks import block_encoder, put_fields, put_half
+from convlib.kernels.blocks import block_encoder, put_fields, put_half
 from convlib.kernels.ggml.search import peak_of
 from convlib.kernels.jit import step
 from convlib.kernels.lanes import after, floats, integer_array, integers, magnitude, to_float, truncate, where

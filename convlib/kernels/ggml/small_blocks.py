@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from convlib.kernels.ggml.blocks import block_encoder, load_block, put_fields, put_half, store_block
+from convlib.kernels.blocks import block_encoder, load_block, put_fields, put_half, store_block
 from convlib.kernels.ggml.lines import THOROUGH, line_fitter, squared
 from convlib.kernels.ggml.search import add_squares, fit_scale, peak_of, range_of, weigh
 from convlib.kernels.jit import step

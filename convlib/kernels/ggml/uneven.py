@@ -5,7 +5,7 @@ from typing import Any
 
 from gguf.quants import IQ4_NL
 
-from convlib.kernels.ggml.blocks import block_encoder, put_fields, put_half
+from convlib.kernels.blocks import block_encoder, put_fields, put_half
 from convlib.kernels.ggml.search import NEGLIGIBLE, add_squares, nearest_code, peak_of, weigh, weigh_by_squares
 from convlib.kernels.jit import step
 from convlib.kernels.lanes import (

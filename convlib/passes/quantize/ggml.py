@@ -1,7 +1,7 @@
 """From tensors in GGUF's names to typed GGUF tensors, as llama-quantize would make them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from convlib.errors import ConvlibError
@@ -56,60 +56,53 @@ def quantize(
     options: Quantizing,
     traits: Traits,
     source_names: Mapping[str, Sequence[str]] | None = None,
+    *,
+    merged: Mapping[str, Tensor] | None = None,
 ) -> Quantized:
     """One variant's tensors, in the order given. Rules match a weight's GGUF name, or any of its `source_names`.
 
-    A GgufTensor is kept as it is unless it needs another type. Any other tensor that is no matrix becomes F32.
+    A GgufTensor stays as it is unless it needs another type, or `merged` has new values for it.
+    Any other tensor that is no matrix becomes F32.
     """
+    merged = merged or {}
     stored = {name: weight for name, weight in weights.items() if isinstance(weight, GgufTensor)}
-    values = {name: float_values(weight) for name, weight in weights.items()}
+    values = {name: merged.get(name) or float_values(weight) for name, weight in weights.items()}
     shapes = {name: tensor.shape for name, tensor in values.items()}
-    placed = places(shapes)
-    matrices = {name: tensor for name, tensor in values.items() if name in placed and tensor.dtype in FLOATS}
-    kept = SHORT_NAMES[options.dtype] if options.dtype else None
+    placed = {name: place for name, place in places(shapes).items() if values[name].dtype in FLOATS}
+    matrices = {name: values[name] for name in values if name in placed}
+    dtype = SHORT_NAMES[options.dtype] if options.dtype else None
     preset = ALIASES.get(options.quant[0], options.quant[0]) if options.quant else COPY
-    if preset == COPY and (kept or not stored):
-        preset = kept or _commonest_dtype(matrices)
+    if preset == COPY and (dtype or not stored):
+        preset = dtype or _commonest_dtype(matrices)
 
-    chosen = _chosen_types({name: placed[name] for name in matrices}, options, source_names or {})
+    chosen = _chosen_types(placed, options, source_names or {})
+    types = {name: stored[name].type if name in stored else "F32" for name in values}
     wanted = {}
     for name, tensor in matrices.items():
-        type = chosen.get(name) or _type_by_preset(preset, placed[name], tensor, options, traits)
-        if type == KEEP:
-            type = kept or (stored[name].type if name in stored else tensor.dtype)
-        wanted[name] = type
-    types = {name: _fitting_type(wanted[name], tensor.shape[-1], kept or "F16") for name, tensor in matrices.items()}
-    untouched = {name: tensor for name, tensor in stored.items() if types.get(name, tensor.type) == tensor.type}
+        wanted[name] = chosen.get(name) or _type_by_preset(preset, placed[name], tensor, options, traits)
+        if wanted[name] == KEEP:
+            wanted[name] = dtype or (stored[name].type if name in stored else tensor.dtype)
+        types[name] = _fitting_type(wanted[name], tensor.shape[-1], dtype or "F16")
+    untouched = {name for name, tensor in stored.items() if types[name] == tensor.type and name not in merged}
     changed = {name: type for name, type in types.items() if name not in untouched}
 
-    notes = _fallback_notes(matrices, wanted, types)
-    if again := [name for name in changed if name in stored and TYPES[stored[name].type].block_size > 1]:
-        notes.append(f"{len(again):,} weights were quantized in the source, and keep that error beside any new one.")
-    has_mxfp4 = "MXFP4" in types.values()
-    if preset not in ("MXFP4_MOE", COPY) and any(types[name] == "MXFP4" for name in types.keys() - chosen.keys()):
-        notes.append("Weights that are MXFP4 in the source stay MXFP4: another type would only add error or size.")
-    if preset == "MXFP4_MOE" and not has_mxfp4:
-        notes.append("MXFP4_MOE is for models with experts. Without them it is the same as Q8_0.")
-
-    metadata = {}
-    if preset != COPY:
-        metadata["general.file_type"] = u32(
-            PRESETS["MXFP4_MOE" if has_mxfp4 and preset in FLOATS else preset].file_type
-        )
-    metadata["general.quantization_version"] = u32(QUANTIZATION_VERSION)
-    importance = {}
-    if options.imatrix:
-        imatrix = matching_imatrix(options.imatrix, shapes, traits)
-        guided = [name for name, type in changed.items() if TYPES[type].importance != "ignored"]
-        importance = {name: imatrix.for_weight(name, shapes[name]) for name in guided}
-        _check_importance(imatrix, importance, types, preset)
-        metadata |= imatrix_metadata(imatrix)
-        notes += _imatrix_notes(imatrix, importance)
-
+    imatrix = matching_imatrix(options.imatrix, shapes, traits) if options.imatrix else None
+    guided = [name for name, type in changed.items() if TYPES[type].importance != "ignored"]
+    importance = {name: imatrix.for_weight(name, shapes[name]) if imatrix else None for name in guided}
+    _check_importance(imatrix, {name: types[name] for name in guided if importance[name] is None}, preset)
     tensors = {
-        name: untouched.get(name) or typed(tensor, types.get(name, "F32"), importance.get(name))
+        name: stored[name] if name in untouched else typed(tensor, types[name], importance.get(name))
         for name, tensor in values.items()
     }
+
+    metadata = _type_metadata(preset, types.values())
+    notes = _fallback_notes(matrices, wanted, types)
+    notes += _mxfp4_notes(preset, {type for name, type in types.items() if name not in chosen})
+    if again := [name for name in changed if name in stored and TYPES[stored[name].type].block_size > 1]:
+        notes.append(f"{len(again):,} weights were quantized in the source, and keep that error beside any new one.")
+    if imatrix:
+        metadata |= imatrix_metadata(imatrix)
+        notes += _imatrix_notes(imatrix, importance)
     return Quantized(tensors, metadata, notes, preset)
 
 
@@ -157,19 +150,34 @@ def _fitting_type(wanted: str, columns: int, last_resort: str) -> str:
     return next(type for type in candidates if columns % TYPES[type].block_size == 0)
 
 
-def _check_importance(
-    imatrix: Imatrix, importance: Mapping[str, Tensor | None], types: Mapping[str, str], preset: str
-) -> None:
-    """Refuse the weights that would be ruined without their entry."""
+def _check_importance(imatrix: Imatrix | None, unguided: Mapping[str, str], preset: str) -> None:
+    """Refuse the weights whose types would ruin them without importance. As in llama-quantize, the ends are exempt."""
     needy = {name for name, row in TYPES.items() if row.importance == "needed"}
     if preset == "Q2_K_S":
         needy.add("Q2_K")
-    lacking = [name for name, found in importance.items() if found is None and name not in (OUTPUT, *EMBEDDINGS)]
-    if ruined := [name for name in lacking if types[name] in needy]:
+    ruined = [name for name, type in unguided.items() if type in needy and name not in (OUTPUT, *EMBEDDINGS)]
+    if ruined:
+        lack = f"{imatrix.name} lacks it" if imatrix else "there is no `imatrix`"
         raise ConvlibError(
-            f"{imatrix.name} lacks {_by_role(ruined)}, and {types[ruined[0]]} needs importance. Run llama-imatrix "
-            f"on more text, or give these another type with a rule such as {ruined[0].removesuffix('.weight')}=Q4_K."
+            f"{unguided[ruined[0]]} needs importance, and {lack} for {_by_role(ruined)}. Measure it with "
+            f"llama-imatrix, or choose another type with a rule such as {ruined[0].removesuffix('.weight')}=Q4_K."
         )
+
+
+def _type_metadata(preset: str, types: Collection[str]) -> dict[str, Value]:
+    version = {"general.quantization_version": u32(QUANTIZATION_VERSION)}
+    if preset == COPY:
+        return version
+    file_type = PRESETS["MXFP4_MOE" if preset in FLOATS and "MXFP4" in types else preset].file_type
+    return {"general.file_type": u32(file_type), **version}
+
+
+def _mxfp4_notes(preset: str, types: Collection[str]) -> list[str]:
+    if preset == "MXFP4_MOE" and "MXFP4" not in types:
+        return ["No weight is MXFP4: MXFP4_MOE gives that type to experts alone, and Q8_0 to the rest."]
+    if preset not in ("MXFP4_MOE", COPY) and "MXFP4" in types:
+        return ["Weights that are MXFP4 in the source stay MXFP4: another type would only add error or size."]
+    return []
 
 
 def _imatrix_notes(imatrix: Imatrix, importance: Mapping[str, Tensor | None]) -> list[str]:

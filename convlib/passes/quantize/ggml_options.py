@@ -16,7 +16,7 @@ from convlib.tensor.ggml_types import TYPES
 KEEP = "keep"
 COPY = "COPY"
 """The preset that leaves every type as it is."""
-TYPE_NAMES = (*FLOATS, *(name for name, row in TYPES.items() if row.encoder or row.fallback), KEEP)
+TYPE_NAMES = (*FLOATS, *(name for name, row in TYPES.items() if row.encoder), KEEP)
 
 if TYPE_CHECKING:
     PresetName = TypeName = str

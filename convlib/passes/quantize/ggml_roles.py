@@ -62,7 +62,7 @@ def places(shapes: Mapping[str, Shape]) -> dict[str, Place]:
     peers = Counter(roles.values())
     seen: Counter[str] = Counter()
     found = {}
-    for name in sorted(shapes, key=_loading_order):
+    for name in sorted(shapes, key=loading_order):
         if is_matrix(name, shapes[name]):
             role = roles[name]
             found[name] = Place(role, seen[role], peers[role], layer_of(name))
@@ -78,6 +78,7 @@ def _role(name: str, is_tied: bool) -> str:
     return next((role for part, role in _ROLES.items() if part in name), "other")
 
 
-def _loading_order(name: str) -> tuple[int, str]:
+def loading_order(name: str) -> tuple[int, str]:
+    """The key that llama.cpp sorts a model's tensors by."""
     layer = layer_of(name)
     return -1 if layer is None else layer, name

@@ -1,6 +1,7 @@
 """Stored weights as their consumers decode them, and how much error each encoding explains.
 
-None of our own decoders is used here, so a fault that our encoder and decoder share still shows.
+Our own decoders are not used here, so a fault that our encoder and decoder share still shows. Q1_0, which gguf-py
+lacks, is the exception.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from convlib.tensor.dtypes import LONG_NAMES
 from convlib.tensor.encoding import Encoding
-from convlib.tensor.ggml_encoding import GgmlEncoding
+from convlib.tensor.ggml_encoding import GgmlEncoding, dequantize
 from convlib.tensor.mlx_encoding import MlxEncoding
 
 HALF_FLOAT_STEP = 2.0**-24
@@ -42,11 +43,21 @@ def packed_decoder(encoding: Encoding, dtype: str) -> Decoder | None:
         kind = f"{encoding.bits}-bit/{encoding.group_size}" if encoding.mode == "affine" else encoding.mode
         return Decoder(kind, partial(_mlx_decode, encoding, dtype), encoding.group_size, *bounds)
     if isinstance(encoding, GgmlEncoding):
-        # K-quants scale their scales, by up to 128.
-        reach = 128 if encoding.type.endswith("_K") else 1
-        bounds = (0.3, 1e-38) if encoding.type == "MXFP4" else _even_steps(int(encoding.type[1]), reach)
-        return Decoder(encoding.type, partial(_ggml_decode, encoding.type), encoding.block_size, *bounds)
+        label, size = encoding.type, encoding.block_size
+        return Decoder(label, partial(_ggml_decode, encoding), size, *_ggml_bounds(encoding.type))
     return None
+
+
+def _ggml_bounds(type: str) -> tuple[float, float]:
+    if type in ("MXFP4", "NVFP4"):
+        return 0.3, 1e-38
+    if type in ("TQ1_0", "TQ2_0", "Q1_0"):
+        # These fit nothing, and may be off by half of the largest magnitude.
+        return 0.5, HALF_FLOAT_STEP
+    bits = int(type.removeprefix("I")[1])
+    # The K and IQ types scale their scales, by up to 128.
+    share, floor = _even_steps(bits, 128 if type.endswith("_K") or type.startswith("IQ") else 1)
+    return min(share, 0.35), floor
 
 
 def _even_steps(bits: int, reach: int) -> tuple[float, float]:
@@ -65,7 +76,5 @@ def _mlx_decode(encoding: MlxEncoding, dtype: str, parts: Sequence[np.ndarray]) 
     return np.array(values.astype(mx.float32), copy=False)
 
 
-def _ggml_decode(name: str, parts: Sequence[np.ndarray]) -> np.ndarray:
-    import gguf
-
-    return gguf.dequantize(parts[0], gguf.GGMLQuantizationType[name])
+def _ggml_decode(encoding: GgmlEncoding, parts: Sequence[np.ndarray]) -> np.ndarray:
+    return dequantize(encoding.type, parts[0].reshape(-1, encoding.block_bytes)).reshape(len(parts[0]), -1)

@@ -1,4 +1,4 @@
-"""Moving blocks between rows and lanes. Past the last row, the spare lanes repeat it."""
+"""Moving ggml's blocks between rows and lanes. Past the last row, the spare lanes repeat it."""
 
 from typing import Any
 
