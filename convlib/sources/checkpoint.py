@@ -10,9 +10,8 @@ from convlib.errors import ConvlibError, some
 from convlib.files import SourceFile
 from convlib.formats.gguf.names import is_gguf
 from convlib.formats.safetensors import CutShort, Header, Incomplete
-from convlib.model import Model, Origin
+from convlib.model import Model
 from convlib.sources import kinds, roles
-from convlib.sources import listing as listings
 from convlib.sources import weights as weight_files
 from convlib.sources.carried import files_by_name, files_by_reference, output_paths
 from convlib.sources.checking import arrived, checked, is_expected, read_settings
@@ -38,15 +37,6 @@ class Fault:
     error: ConvlibError
     path: str | None
     """The file to blame, if it is one."""
-
-
-def read_model(listing: Listing) -> Model:
-    # An adapter still passes here, until all callers ask for it by name.
-    return Reading(listing).read("either")
-
-
-def read_adapter(listing: Listing) -> Model:
-    return Reading(listing).read("adapter")
 
 
 @dataclass
@@ -229,26 +219,7 @@ def _fate_of_a_stray(path: str) -> Fate:
     return Fate.IRRELEVANT if kinds.is_irrelevant(path) else Fate.LEFT_OUT
 
 
-# The names below stay until the Hub and `verify` have moved to Listing and to `weights`.
-
-
-class _OneFile(dict[str, SourceFile]):
-    named: str
-
-
-def one_file(name: str, listing: Mapping[str, SourceFile]) -> Mapping[str, SourceFile]:
-    files = _OneFile(listing)
-    files.named = name
-    return files
-
-
-def read_checkpoint(origin: Origin, files: Mapping[str, SourceFile], read_headers: Any) -> Model:
-    return read_model(Listing(origin, files, getattr(files, "named", None), (), read_headers))
-
-
+# This stays until `verify` has moved to `weights`.
 def read_index(listing: Mapping[str, SourceFile]) -> dict[str, str]:
     (file,) = listing.values()
     return weight_files.read_index(file).weight_map
-
-
-stays_inside = listings.stays_inside

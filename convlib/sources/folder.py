@@ -10,7 +10,7 @@ from pathlib import Path
 from convlib.errors import ConvlibError
 from convlib.files import LocalFile, SourceFile
 from convlib.model import Model, Origin
-from convlib.sources.checkpoint import read_model
+from convlib.sources.checkpoint import Reading
 from convlib.sources.listing import DeadLink, Listing, is_hidden, legible
 from convlib.sources.weights import INDEX_NAME
 
@@ -49,7 +49,8 @@ class LocalListing(Listing):
 
 
 def read_local(path: Path) -> Model:
-    return read_model(list_local(path))
+    """The model or the adapter, whichever is there."""
+    return Reading(list_local(path)).read("either")
 
 
 def list_local(path: Path) -> LocalListing:

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from convlib.model import Model
-from convlib.sources.checkpoint import read_adapter, read_model
+from convlib.sources.checkpoint import Reading
 from convlib.sources.folder import list_local
 from convlib.sources.listing import Listing
-from convlib.steps import settled
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?(?::([\w./-]+))?", re.ASCII)
 
@@ -41,23 +40,18 @@ class Location:
         return str(self.path) if self.path else f"{self.repository}{suffix}"
 
 
-def open_model(location: Location, *, wait: bool = False, stream: bool = False) -> Model:
-    """The model as stored, from headers alone. With `wait`, a local source is first waited for until it is whole."""
-    if wait and location.path:
-        from convlib.sources.waiting import await_model
-
-        return settled(await_model(location.path))
-    return read_model(list_location(location, stream=stream))
+def open_model(location: Location, *, stream: bool = False) -> Model:
+    """The model as stored, from headers alone."""
+    # An adapter still passes here, until all callers ask for it by name.
+    return Reading(list_location(location, stream=stream)).read("either")
 
 
 def open_adapter(location: Location) -> Model:
     """The adapter as stored, from headers alone. Its config is that of a config.json in its folder, if there is one."""
-    return read_adapter(list_location(location))
+    return Reading(list_location(location)).read("adapter")
 
 
 def list_location(location: Location, *, stream: bool = False) -> Listing:
     if location.path:
         return list_local(location.path)
-    from convlib.sources.hub import list_hub
-
     return list_hub(str(location.repository), location.revision, location.subfolder, stream)

@@ -23,11 +23,9 @@ from convlib.sources import kinds
 from convlib.sources.checkpoint import Reading
 from convlib.sources.folder import LocalListing, list_local
 from convlib.sources.gaps import has_gap
-from convlib.sources.guessing import Absent, guess_model
+from convlib.sources.guessing import guess_model
 from convlib.sources.listing import legible
 from convlib.steps import Awaiting, Step
-
-__all__ = ["Absent", "arrivals", "await_model", "log"]
 
 POLL = 0.25
 QUIET = 2.0
@@ -48,16 +46,6 @@ def await_model(path: Path) -> Model | Awaiting[Model]:
     watch = _Watch(path)
     watch.look()
     return watch.outcome()
-
-
-def arrivals(path: Path) -> Iterator[Model]:
-    """A guess at the model each time that more of it can be converted. Ends when the folder is complete."""
-    outcome = await_model(path)
-    while isinstance(outcome, Awaiting):
-        if isinstance(guess := outcome.guess(), Model):
-            yield guess
-        outcome.steps[0].run(Event())
-        outcome = outcome.then()
 
 
 @dataclass(frozen=True)
