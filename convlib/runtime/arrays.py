@@ -11,10 +11,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from convlib.tensor.base import Box, Shape, Tensor, Tile, copy_into, cut, raw_bytes
+from convlib.tensor.base import Box, Shape, Tensor, copy_into, cut, raw_bytes
 from convlib.tensor.dtypes import ITEM_SIZES, SHORT_NAMES, numpy_dtype
 from convlib.tensor.stored import Constant, Stored
-from convlib.tensor.tiling import tiles
+from convlib.tensor.tiling import tiling
 
 THREADS = min(8, os.cpu_count() or 1)
 # A shorter read costs less than handing it to another thread.
@@ -106,18 +106,19 @@ def _read(tensor: Stored, memory: memoryview) -> None:
 
 
 def _compute(tensors: Sequence[Tensor], results: Sequence[np.ndarray]) -> None:
-    def one_tile(box: Box) -> None:
+    tiles = tiling(tensors)
+
+    def one_tile(boxes: Sequence[Box]) -> None:
         try:
             arena = _spare_arenas.pop()
         except IndexError:
             arena = np.empty(ARENA_BYTES, np.uint8)
-        tile = Tile(arena)
-        for tensor, result in zip(tensors, results, strict=True):
-            rows = (*box[:-1], (0, tensor.shape[-1])) if len(tensors) > 1 else box
-            copy_into(cut(result, rows), tile.evaluate(tensor, rows))
+        for _, arrays in tiles.evaluate(arena, [boxes]):
+            for result, box, array in zip(results, boxes, arrays, strict=True):
+                copy_into(cut(result, box), array)
         _spare_arenas.append(arena)
 
-    _spread(one_tile, tiles(tensors[0]))
+    _spread(one_tile, tiles)
 
 
 def as_tensor(array: mx.array) -> Tensor:

@@ -30,11 +30,6 @@ def boxes(shape: Shape, limit: int) -> Iterator[Box]:
             yield (*fixed, (start, min(start + step, shape[axis])), *whole(shape[axis + 1 :]))
 
 
-def tiles(tensor: Tensor) -> Iterator[Box]:
-    """The tensor's boxes at the size that it prefers."""
-    return boxes(tensor.shape, tensor.tile_elements * tensor.size // max(tensor.work, 1))
-
-
 @dataclass(frozen=True)
 class Tiling:
     """Tensors that are cut alike, such as a weight's codes and scales. A tile computes what they share once.

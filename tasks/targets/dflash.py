@@ -17,6 +17,8 @@ from convlib.formats.safetensors import file_parts
 from convlib.formats.shards import INDEX, layer_order, sharded
 from convlib.model import Model
 from convlib.model.config import setting, with_classic_rope, with_dtype
+from convlib.model.layout import Widths, layer_shapes
+from convlib.model.names import in_layer
 from convlib.passes.quantize.mlx import QuantizingOptions, quantize, variants_by_bits
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
@@ -117,21 +119,13 @@ def _config(model: Model, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 def _checked_shapes(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
     """The tensors that every drafter has. The source must hold each, in the shape that its config gives."""
-    hidden, inner, head = (setting(config, key, int) for key in ("hidden_size", "intermediate_size", "head_dim"))
-    queries, keys = (setting(config, key, int) * head for key in ("num_attention_heads", "num_key_value_heads"))
+    sizes = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    widths = Widths(*(setting(config, key, int) for key in sizes))
+    hidden, layer = widths.hidden, layer_shapes(widths)
     taps = len(setting(config["dflash_config"], "target_layer_ids", list, file="config.json's dflash_config"))
     layers = setting(config, "num_hidden_layers", int)
-    if layers != (stored := len({name.split(".")[1] for name in tensors if name.startswith("layers.")})):
+    if layers != (stored := len(set(map(_piece, tensors)) - {""})):
         raise ConvlibError(f"config.json gives {layers} layers, but the weights hold {stored}. Download both again.")
-    layer: dict[str, Shape] = {
-        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
-        **dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (head,)),
-        **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (keys, hidden)),
-        **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (inner, hidden)),
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.down_proj": (hidden, inner),
-    }
     shapes = {"fc.weight": (hidden, taps * hidden), "hidden_norm.weight": (hidden,), "norm.weight": (hidden,)}
     shapes |= {f"layers.{number}.{name}.weight": shape for number in range(layers) for name, shape in layer.items()}
     if missing := [name for name in shapes if name not in tensors]:
@@ -152,7 +146,8 @@ def _weight_files(tensors: Mapping[str, Tensor], shard_size: int | None) -> list
 
 
 def _piece(name: str) -> str:
-    return f"layer-{name.split('.')[1]}" if name.startswith("layers.") else ""
+    place = in_layer(name)
+    return f"layer-{place.number}" if place and name.startswith("layers.") else ""
 
 
 def _target_model(model: Model) -> str:

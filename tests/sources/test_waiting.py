@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from threading import Event
 
 import pytest
@@ -72,10 +73,17 @@ def test_a_folder_that_does_not_exist_yet(download, caplog):
 def test_shards_that_are_there_are_converted_meanwhile_and_only_once(download, late):
     download.bring(without=[late, "tokenizer.json"])
     with computed() as names:
-        early = []
-        download.steps = [lambda: early.extend(names), lambda: download.bring(late, "tokenizer.json")]
+        early = set()
+
+        def let_the_build_catch_up():
+            deadline = time.monotonic() + 60
+            while len(early) <= len(download.weights) / 3 and time.monotonic() < deadline:
+                early.update(download.weights.keys() & list(names))
+                time.sleep(0.01)
+
+        download.steps = [let_the_build_catch_up, lambda: download.bring(late, "tokenizer.json")]
         convert(download.folder, **KEYS, wait=True, output=download.root / "output")
-    assert len(set(early) & download.weights.keys()) > len(download.weights) / 3
+    assert len(early) > len(download.weights) / 3
     assert sorted(name for name in names if name in download.weights) == sorted(download.weights)
     download.assert_converts()
 

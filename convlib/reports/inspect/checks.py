@@ -6,16 +6,21 @@ from typing import Any
 
 from convlib.errors import some
 from convlib.model import Model
-from convlib.model.config import Config, text_config
+from convlib.model.config import TIED, Config, text_config
+from convlib.model.layout import ATTENTION, MLP, NORMS, Widths, layer_shapes
+from convlib.model.names import embedding_and_head, in_layer
 from convlib.sources.layouts import RESTORERS, SAME_IN_BOTH
 from convlib.sources.quantized.packing import Packing
 from convlib.sources.quantized.schemes import DECODED_FORMATS
 from convlib.sources.weights import Index
 from convlib.tensor.base import Shape
 
-TEXT_MODEL = re.compile(r"(?:model\.|language_model\.|text_model\.)*(?:layers\.([0-9]{1,6})\.)?(.*)")
+WRAPPERS = re.compile(r"^(model\.|language_model\.|text_model\.)+")
+# What messages call them, whatever a model does.
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 # The meaning of the sizes in a config is known only for these.
 KNOWN_TYPES = (*SAME_IN_BOTH, *RESTORERS)
+MOST_LAYERS = 100_000
 REMEDY = "Use the config.json that came with the weights."
 
 Layers = dict[int | None, dict[str, tuple[str, Shape | None]]]
@@ -55,9 +60,14 @@ def _layers(model: Model, packing: Packing) -> Layers:
     for weight in packing.weights:
         shapes[weight.name] = weight.shape if weight.scheme.format in DECODED_FORMATS and not weight.problem else None
     layers: Layers = {None: {}}
+    embedding, head = embedding_and_head(shapes)
+    roles = {embedding: EMBEDDING, head: HEAD}
     for name, shape in shapes.items():
-        if match := TEXT_MODEL.fullmatch(name):
-            layers.setdefault(int(match[1]) if match[1] else None, {})[match[2]] = name, shape
+        short = WRAPPERS.sub("", name)
+        # Other towers have layers too, under names of their own.
+        place = in_layer(short) if short.startswith("layers.") else None
+        number, key = place or (None, roles.get(name, short))
+        layers.setdefault(number, {})[key] = name, shape
     return layers
 
 
@@ -73,15 +83,17 @@ def _layer_count(config: Config, layers: Layers) -> Iterator[str]:
     exact = config.get("model_type") in KNOWN_TYPES
     if exact and len(found) != stated:
         yield f"config.json has {stated:,} layers, but there are weights for {len(found):,}. {REMEDY}"
-    elif gaps := sorted(set(range(min(found[-1], stated))) - set(found)):
+    elif gaps := sorted(set(range(min(found[-1], stated, MOST_LAYERS))) - set(found)):
         yield f"There are no weights for layer {some(map(str, gaps))}. Download the whole model again."
 
 
 def _absent(config: Config, layers: Layers) -> Iterator[str]:
     absent = []
     if str(config.get("architectures")).endswith("ForCausalLM']") and len(layers) > 1:
-        needed = ["embed_tokens.weight", *(["lm_head.weight"] if config.get("tie_word_embeddings") is False else [])]
-        absent += [name for name in needed if name not in layers[None]]
+        # Either one of a tied pair stands for both.
+        missing = [name for name in (EMBEDDING, HEAD) if name not in layers[None]]
+        if len(missing) == 2 or config.get(TIED) is False:
+            absent += missing
     if not config.get("mlp_only_layers") and config.get("decoder_sparse_step", 1) == 1:
         numbered = {layer: held for layer, held in layers.items() if layer is not None}
         everywhere = sorted({name for held in numbered.values() for name in held})
@@ -102,23 +114,19 @@ def _wrong_shapes(config: Config, layers: Layers) -> Iterator[str]:
                     yield f"{name} has the shape {list(shape)}, but config.json gives {filled}. {REMEDY}"
 
 
-def _expected_shapes(config: Config) -> dict[str, tuple[int | None, ...]]:
-    """None stands for a length that the config leaves to a default."""
-    hidden, inner, vocabulary = (_size(config, key) for key in ("hidden_size", "intermediate_size", "vocab_size"))
-    heads, kv_heads, head = (_size(config, key) for key in ("num_attention_heads", "num_key_value_heads", "head_dim"))
-    if config.get("model_type") in ("llama", "mistral", "qwen2"):
-        head = head or (hidden and heads and hidden // heads)
-    queries, keys = heads and head and heads * head, kv_heads and head and kv_heads * head
-    experts = _size(config, "num_local_experts", "num_experts")
+def _expected_shapes(config: Config) -> dict[str, Shape]:
+    """A length is 0 where the config leaves it to a default."""
+    keys = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+    hidden, inner, heads, kv_heads, head_dim, vocabulary = (_size(config, key) or 0 for key in keys)
+    if heads and not head_dim and config.get("model_type") in ("llama", "mistral", "qwen2"):
+        head_dim = hidden // heads
+    experts = _size(config, "num_local_experts", "num_experts") or 0
+    layer = layer_shapes(Widths(hidden, inner, heads, kv_heads, head_dim))
     return {
-        **dict.fromkeys(("embed_tokens.weight", "lm_head.weight"), (vocabulary, hidden)),
-        **dict.fromkeys(("norm.weight", "input_layernorm.weight"), (hidden,)),
-        **dict.fromkeys(("self_attn.k_proj.weight", "self_attn.v_proj.weight"), (keys, hidden)),
-        **dict.fromkeys(("mlp.gate_proj.weight", "mlp.up_proj.weight"), (inner, hidden)),
+        **{f"{module}.weight": layer[module] for module in (*NORMS, *ATTENTION, *MLP)},
+        **dict.fromkeys((EMBEDDING, HEAD), (vocabulary, hidden)),
         **dict.fromkeys(("mlp.router.weight", "mlp.gate.weight", "block_sparse_moe.gate.weight"), (experts, hidden)),
-        "self_attn.q_proj.weight": (queries, hidden),
-        "self_attn.o_proj.weight": (hidden, queries),
-        "mlp.down_proj.weight": (hidden, inner),
-        "mlp.experts.gate_up_proj_bias": (experts, inner and 2 * inner),
+        "norm.weight": (hidden,),
+        "mlp.experts.gate_up_proj_bias": (experts, 2 * inner),
         "mlp.experts.gate_proj.bias": (experts, inner),
     }

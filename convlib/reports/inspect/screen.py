@@ -75,7 +75,8 @@ def _quantization(contents: Contents) -> Iterator[str]:
     for scheme, modules in contents.schemes.items():
         share = sum(module.parameters for module in modules) / max(contents.parameters, 1)
         percent = f"{share:.1%}" if share >= 0.001 else "under 0.1%"
-        yield f"{scheme}: {len(modules):,} module{'s' * (len(modules) > 1)}, {percent} of the parameters"
+        count = "1 module" if len(modules) == 1 else f"{len(modules):,} modules"
+        yield f"{scheme}: {count}, {percent} of the parameters"
         names = [name for name, _, _ in patterns((module.name, None) for module in modules)]
         yield from (f"  {line}" for line in _first(names, "patterns"))
 
