@@ -2,16 +2,13 @@
 
 from convlib.artifact import Artifact, copied
 from convlib.model import Model
-from convlib.sources.kinds import CARD
-
-# These describe the source's own weights, and would be wrong beside the new ones.
-ABOUT_THE_SOURCE = ("quantization.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json")
+from convlib.sources.kinds import CARD, ONLY_READ
 
 
 def side_files(model: Model, *written: str) -> list[Artifact]:
     """Tokenizer, templates, processor settings, code and licences, but for the paths that the target writes itself."""
     # Macs and exFAT take names that differ only in case for one file.
-    left_out = {path.casefold() for path in (*ABOUT_THE_SOURCE, *written)}
+    left_out = {path.casefold() for path in (*ONLY_READ, *written)}
     if model.adapters:
         # The base model's card describes another model.
         left_out.add(CARD.casefold())

@@ -70,7 +70,7 @@ def header_text(file: SourceFile) -> bytes:
     if prefix == LFS_POINTER:
         raise Incomplete(f"{file.name} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     if prefix.startswith(b"GGUF"):
-        raise ConvlibError(f"{file.name} is GGUF, not safetensors. To convert it, make its name end in .gguf.")
+        raise ConvlibError(f"{file.name} is GGUF, not safetensors. Give the safetensors that it was made from.")
     length = int.from_bytes(prefix, "little")
     if length > MAX_HEADER:
         raise ConvlibError(f"{file.name} is not safetensors: its header would take {length:,} bytes, over 100 MB.")

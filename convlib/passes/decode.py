@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from convlib.errors import ConvlibError, some
 from convlib.model import Model
-from convlib.sources.quantized.declared import SIDE_FILES, undeclared
+from convlib.sources.kinds import QUANTIZATION
+from convlib.sources.quantized.declared import undeclared
 from convlib.sources.quantized.fp8 import EXPONENT_TYPES, scale_grid
 from convlib.sources.quantized.packing import Packing, recognise
 from convlib.sources.quantized.schemes import FP8, MLX, PackedWeight, Tensors
@@ -38,7 +39,7 @@ def unpack(model: Model) -> Model:
         model,
         config=undeclared(model.config),
         tensors=decoded_tensors(model.tensors, packing),
-        files={path: file for path, file in model.files.items() if path not in SIDE_FILES},
+        files={path: file for path, file in model.files.items() if path not in QUANTIZATION},
         metadata={**model.metadata, "format": "mlx"} if from_mlx else model.metadata,
         notes=(*model.notes, *_notes(model, packing)),
         packed=model,

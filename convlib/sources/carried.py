@@ -18,8 +18,8 @@ SETTINGS_WITH_CODE = ("tokenizer_config.json", "processor_config.json", "preproc
 def files_by_name(listing: Listing) -> dict[str, Kind]:
     """Those that their names alone give away."""
     found = {name: kind for name in _names(listing, "") if (kind := kinds.carried_kind(name))}
-    if not listing.find(kinds.CONFIG) and listing.find("params.json"):
-        # Mistral's and Meta's own layouts have this in its place.
+    # Mistral's own layout has this in place of a config, and mlx-vlm reads it with Mistral's tokenizer.
+    if listing.find("params.json") and (not listing.find(kinds.CONFIG) or "tekken.json" in found):
         found["params.json"] = kinds.SETTINGS
     if listing.named:
         # The folder may be Downloads, whose README is about something else.

@@ -40,7 +40,7 @@ def arrived(listing: Listing, path: str) -> SourceFile:
 
 
 def checked(listing: Listing, path: str, kind: Kind) -> SourceFile:
-    """The file, less any byte order mark. Loaders fail on one, or put it into every prompt."""
+    """The file, in UTF-8 with no byte order mark. Loaders fail on one, or put it into every prompt."""
     try:
         return _checked(arrived(listing, path), path, kind)
     except Incomplete as error:
@@ -72,10 +72,12 @@ def _verdict(file: SourceFile, kind: Kind) -> bytes:
         raise Incomplete(f"{file.name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if not start and kind is VOCABULARY:
         raise Incomplete(f"{file.name} is empty. Download or save it again.")
-    is_json = file.name.endswith(".json")
+    is_json = file.name.endswith(".json") and kind is not DATA
     marked = (is_json or kind is TEMPLATE) and start.startswith(BYTE_ORDER_MARKS)
+    if marked:
+        file = _unmarked(file)
     if is_json:
-        _check_json(_unmarked(file) if marked else file, kind)
+        _check_json(file, kind)
     elif kind is TEMPLATE:
         file.read_text()
     elif file.name.endswith(".safetensors"):
@@ -84,13 +86,17 @@ def _verdict(file: SourceFile, kind: Kind) -> bytes:
 
 
 def _unmarked(file: SourceFile) -> SourceFile:
-    return EditedFile(file.name, file.read_text().encode())
+    content = file.read()
+    try:
+        return EditedFile(file.name, content.decode(json.detect_encoding(content)).encode())
+    except UnicodeError as error:
+        raise ConvlibError(f"{file.name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
 
 def _check_json(file: SourceFile, kind: Kind) -> None:
     """A file that was cut short must not be copied into an output."""
     try:
-        if kind in (VOCABULARY, INDEX, DATA):
+        if kind in (VOCABULARY, INDEX):
             # This builds no objects, which for a large file would take long.
             msgspec.json.decode(file.read(), type=msgspec.Raw)
         else:

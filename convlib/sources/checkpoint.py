@@ -138,7 +138,9 @@ class Reading:
         if is_expected(self.listing, kinds.CONFIG):
             self._fates[kinds.CONFIG] = Fate.READ
             with self._blaming(kinds.CONFIG):
-                return read_settings(self.listing, kinds.CONFIG)
+                config = read_settings(self.listing, kinds.CONFIG)
+                roles.check_one_config(self.listing, config)
+                return config
         return {}
 
     def _carry(self, config: Mapping[str, Any], is_adapter: bool) -> dict[str, SourceFile]:
@@ -150,7 +152,7 @@ class Reading:
         files = {}
         for path, output_path in output_paths(found).items():
             if path not in self._fates:
-                self._fates[path] = Fate.READ if path == kinds.ADAPTER_CONFIG else Fate.CARRIED
+                self._fates[path] = Fate.READ if path in kinds.ONLY_READ else Fate.CARRIED
                 with self._blaming(path):
                     files[output_path] = self._side_file(path, found[path])
         return dict(sorted(files.items()))

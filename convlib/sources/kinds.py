@@ -8,6 +8,9 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 CARD = "README.md"
 MODULES = "modules.json"
+QUANTIZATION = ("quantization.json", "quantize_config.json", "hf_quant_config.json")
+ONLY_READ = (ADAPTER_CONFIG, *QUANTIZATION)
+"""These describe the source's own weights, and would be wrong beside an output's."""
 
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 IN_PROGRESS = (".incomplete", ".part", ".partial", ".aria2", ".crdownload", ".tmp")
@@ -36,8 +39,8 @@ _CARRIED = {
     SETTINGS: (
         r"(generation|processor|preprocessor|video_preprocessor|audio_tokenizer)_config\.json",
         r"(modules|config_sentence_transformers|sentence_[a-z-]+_config|router_config)\.json",
-        r"(quantization|quantize_config|quant_config|hf_quant_config|model_info)\.json",
-        r"(special_tokens_map|chat_template|normalizer|alphabet|speaker_embeddings_path)\.json",
+        r"(special_tokens_map|chat_template|normalizer|alphabet|speaker_embeddings_path|model_info)\.json",
+        *map(re.escape, QUANTIZATION),
     ),
     TOKENIZER_SETTINGS: (r"(tokenizer_config|added_tokens)\.json",),
     VOCABULARY: (
@@ -52,8 +55,8 @@ _CARRIED = {
         r"(?i:([\w.-]*[_-])?(licen[cs]es?|notices?|copying|use_policy|usage_policy)"
         r"([_-][\w-]+(\.[0-9]+)?|\.(model|code|apache|mit))?(\.(md|txt|rst|pdf|html|docx))?)",
     ),
-    # Qwen2.5-Omni's voices.
-    DATA: (r"spk_dict\.pt",),
+    # Qwen2.5-Omni's voices, and a table that mlx-vlm reads for DeepSeek.
+    DATA: (r"spk_dict\.pt|engram_token_map\.json",),
 }
 CARRIED = {kind: re.compile("|".join(patterns), re.ASCII) for kind, patterns in _CARRIED.items()}
 
@@ -89,7 +92,8 @@ IRRELEVANT = re.compile("|".join(_IRRELEVANT))
 
 # A name can fit a kind and still say that the file is a secret or a backup, as license_key.txt does.
 PRIVATE = re.compile(
-    r"secret|credential|passw|(?<![a-z])(token|keys?|auth|env|private|bak|backup|old|orig|copy)(?![a-z])", re.IGNORECASE
+    r"secret|credential|passw|(?<![a-z])(token(?!_map)|keys?|auth|env|private|bak|backup|old|orig|copy)(?![a-z])",
+    re.IGNORECASE,
 )
 
 

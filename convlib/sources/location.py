@@ -9,6 +9,7 @@ from typing import Self
 from convlib.model import Model
 from convlib.sources.checkpoint import Reading
 from convlib.sources.folder import list_local
+from convlib.sources.hub import list_hub
 from convlib.sources.listing import Listing
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?(?::([\w./-]+))?", re.ASCII)

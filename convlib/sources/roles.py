@@ -9,7 +9,17 @@ from convlib.formats.gguf.names import SPLIT, is_gguf, split_name
 from convlib.model import Model
 from convlib.sources import kinds
 from convlib.sources.listing import Listing
-from convlib.sources.weights import ADAPTERS, MODEL, Weights, adapter_weights, model_weights, named_weights, stem_of
+from convlib.sources.weights import (
+    ADAPTERS,
+    MODEL,
+    SHARD_NAME,
+    Weights,
+    adapter_weights,
+    every_file,
+    model_weights,
+    named_weights,
+    stem_of,
+)
 
 # The names of PEFT, of mlx-lm and of kohya's scripts.
 LORA_MATRIX = re.compile(r"\.lora_(embedding_)?([ABab]|down|up)(\.|$)")
@@ -21,7 +31,9 @@ USE_AS_ADAPTER = "Give its base model as the source, and this as `adapters` (--a
 
 def choose_weights(listing: Listing, config: Mapping[str, Any], is_adapter: bool) -> Weights | None:
     if listing.named:
-        weights = named_weights(listing, listing.named)
+        # transformers fills in what a lone shard lacks with random values. H3 is converted in parts.
+        is_part = SHARD_NAME.fullmatch(listing.named) and not is_adapter and "model_type" not in config
+        weights = every_file(listing) if is_part else named_weights(listing, listing.named)
         if not is_adapter and stem_of(listing.named) in ADAPTERS:
             raise ConvlibError(f"{listing.origin.name} is an adapter, not a model. {USE_AS_ADAPTER}")
         return weights
@@ -83,6 +95,14 @@ def other_trained_state(listing: Listing, unclaimed: Iterable[str]) -> dict[str,
     return found
 
 
+def check_one_config(listing: Listing, config: Mapping[str, Any]) -> None:
+    if others := config.get("configuration_files"):
+        raise ConvlibError(
+            f"config.json of {listing.origin.name} sends transformers on to {others!r:.80}, by its version. "
+            "Load the model in transformers, and convert what save_pretrained writes."
+        )
+
+
 def check_nothing_above(listing: Listing, folder: str) -> None:
     if above := model_weights(listing, {}):
         raise ConvlibError(
@@ -97,7 +117,9 @@ def gguf_source(listing: Listing) -> str | None:
     if listing.named:
         return listing.named if is_gguf(listing.named) or _starts_as_gguf(listing, listing.named) else None
     paths = listing.top
-    if not any(map(is_gguf, paths)) or any(".safetensors" in path for path in paths):
+    if not any(map(is_gguf, paths)) or any(
+        ".safetensors" in path or path.startswith("pytorch_model") for path in paths
+    ):
         return None
     from convlib.sources.gguf import gguf_models
 

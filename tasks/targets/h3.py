@@ -124,10 +124,15 @@ def _source_layout(model: Model, options: H3Options, fused: list[str]) -> tuple[
     if model.packed and "quantization.json" in model.packed.files:
         # Made for the same loader by another converter, so it follows the same convention.
         return "recorded", {module for module in fused if f"{module}.scales" in model.packed.tensors}
-    repacked = model.metadata.get("format") == "mlx" or any(name.endswith("adaln_t_table") for name in model.tensors)
-    if repacked and fused and options.qkv_layout is None:
+    if _is_repack(model) and fused and options.qkv_layout is None:
         raise ConvlibError(
             f"{model.origin.name} is a repack, whose QKV rows may be in either order. "
             "Set qkv_layout to grouped, as most repacks are, or to interleaved."
         )
     return options.qkv_layout or "interleaved", set(fused if options.qkv_layout == "grouped" else ())
+
+
+def _is_repack(model: Model) -> bool:
+    pruned = any(name.endswith("adaln_t_table") for name in model.tensors)
+    named_for_comfyui = any(file.name.lower().startswith(("minimax_h3", "minimax-h3")) for file in model.weight_files)
+    return pruned or named_for_comfyui or model.metadata.get("format") == "mlx"

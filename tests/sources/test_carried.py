@@ -180,12 +180,21 @@ def test_a_needed_file_that_has_not_arrived_is_refused_by_name(tmp_path, name, d
         ("tokenizer.json", '{"model": {"vocab', "not valid JSON"),
         ("tokenizer_config.json", '{"a": 1,}', "not valid JSON"),
         ("tokenizer.model", "", "empty"),
-        ("tokenizer_config.json", "{}".encode("utf-16"), "not UTF-8"),
         ("chat_template.jinja", "é".encode("cp1252"), "not UTF-8"),
     ],
 )
 def test_a_side_file_that_no_loader_reads_is_not_copied(tmp_path, name, content, message):
     assert_refused(put(make(tmp_path / "source"), {name: content}), f"{name} is {message}", tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_what_windows_saves_becomes_plain_utf8(tmp_path, encoding):
+    texts = {"tokenizer_config.json": '{"eos_token": "é"}', "chat_template.jinja": "é"}
+    source = make(tmp_path / "source", shards=3)
+    for name, text in {**texts, INDEX: (source / INDEX).read_text()}.items():
+        (source / name).write_text(text, encoding)
+    output = assert_converts_like(source, source, tmp_path).output
+    assert {name: (output / name).read_bytes().decode() for name in texts} == texts
 
 
 def test_a_stray_may_be_broken(tmp_path):

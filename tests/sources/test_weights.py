@@ -97,6 +97,11 @@ def test_the_config_cannot_lead_out_of_the_folder(tmp_path, original, value):
     assert_refused(make(tmp_path / "source", config={"transformers_weights": value}), "in its folder", tmp_path)
 
 
+def test_a_config_that_defers_to_another_is_refused(tmp_path):
+    source = make(tmp_path / "source", config={"configuration_files": ["config.4.0.0.json"]})
+    assert_refused(source, "sends transformers on to .*config.4.0.0.json", tmp_path)
+
+
 def test_a_training_run_names_the_folders_that_hold_weights(tmp_path):
     make(tmp_path / "run" / "checkpoint-500")
     put(tmp_path / "run", ["training_args.bin", "runs/events.out.tfevents.1"])

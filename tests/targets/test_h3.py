@@ -94,6 +94,19 @@ def test_a_grouped_source_gives_the_same_model_and_its_output_is_not_moved_again
     assert differing(load_weights(build(first, tmp_path / "again", bits=bits, qkv_layout="grouped")), expected) == []
 
 
+def test_a_file_named_as_comfyuis_needs_its_layout_stated(tmp_path):
+    config, weights = h3_model()
+    file = save_checkpoint(tmp_path / "repack", weights, config) / "model.safetensors"
+    with pytest.raises(ConvlibError, match="is a repack"):
+        build(file.rename(file.with_name("minimax_h3_fl2va_bf16.safetensors")), tmp_path / "out", bits=8)
+
+
+def test_one_shard_is_converted_alone(tmp_path):
+    config, weights = h3_model()
+    shard = save_checkpoint(tmp_path / "whole", weights, config, shards=2) / "model-00002-of-00002.safetensors"
+    assert load_weights(build(shard, tmp_path / "out")).keys() == mx.load(str(shard)).keys()
+
+
 @pytest.mark.parametrize("route", ["ours", "another converter's"])
 @pytest.mark.parametrize("bits", [None, 6])
 def test_quantized_output_is_never_regrouped_twice(source, tmp_path, route, bits):

@@ -6,9 +6,9 @@ from typing import Any
 
 from convlib.model import Model
 from convlib.model.config import TEXT_CONFIGS, Config
+from convlib.sources.kinds import QUANTIZATION
 
 KEYS = ("quantization", "quantization_config", "compression_config")
-SIDE_FILES = ("quantization.json", "quantize_config.json", "hf_quant_config.json")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def declared(model: Model) -> Declared:
     for settings in (level.get(key) for key in KEYS for level in levels):
         if settings and isinstance(settings, dict):
             return Declared(_method(settings), settings)
-    for file, method in zip(SIDE_FILES, ("mlx", "gptq", "modelopt"), strict=True):
+    for file, method in zip(QUANTIZATION, ("mlx", "gptq", "modelopt"), strict=True):
         if file in model.files:
             return Declared(method, model.files[file].read_json(), file)
     return Declared()
