@@ -25,7 +25,7 @@ def special_keys(
     chosen, stops = {}, _listed(numbered, "eos", len(ids))
     for role in TOKEN_ROLES:
         text = token_text(named.get(f"{role}_token"))
-        if text in ids:
+        if text is not None and text in ids:
             chosen[role] = ids[text]
         elif listed := _listed(numbered, role, len(ids)):
             chosen[role] = listed[0]
