@@ -11,12 +11,14 @@ from convlib.errors import ConvlibError
 from convlib.formats.gguf import f32, string
 from convlib.model import Model
 from convlib.model.config import chat_templates
+from convlib.model.names import embedding_and_head
 from convlib.options import Options
 from convlib.passes.adapters import blamed_on, merge_adapters, other_base_notes, read_changes
 from convlib.passes.adapters.names import Names
 from convlib.passes.quantize.ggml import typed
+from convlib.passes.tying import settle_tying
 from convlib.sources.layouts import hugging_face_layout
-from convlib.steps import Step
+from convlib.steps import Awaiting, Step, after
 from convlib.tasks.target import Target
 from convlib.tasks.targets.gguf.architectures import ARCHITECTURES
 from convlib.tasks.targets.gguf.lora_factors import Factors, gguf_factors, lora_tensors
@@ -40,8 +42,13 @@ class GgufLora(Target):
     options = GgufLoraOptions
     merges_adapters = False
 
-    def plan(self, model: Model, options: GgufLoraOptions) -> Plan:
+    def plan(self, model: Model, options: GgufLoraOptions) -> Plan | Awaiting[Plan]:
         _check_source(model)
+        embedding, _ = embedding_and_head(model.tensors)
+        # Settling renames a tied weight that is stored as the head alone. With both stored, it would read them.
+        return after(model if embedding else settle_tying(model), lambda base: self._plan(base, options))
+
+    def _plan(self, model: Model, options: GgufLoraOptions) -> Plan:
         base = translate(hugging_face_layout(model))
         names = Names(model)
         factors: list[dict[str, Factors]] = []

@@ -124,7 +124,7 @@ def _from_sentencepiece(file: SourceFile, has_json: bool) -> Tokens:
     except DecodeError:
         model = ModelProto()
     if not model.pieces or not all(isinstance(piece.piece, str) for piece in model.pieces):
-        raise ConvlibError(f"{file.name} is not a SentencePiece model. Download it again, or run `git lfs pull`.")
+        raise ConvlibError(f"{file.name} is not a SentencePiece model. Download it again.")
     trainer = model.trainer_spec
     if not has_json and (trainer.model_type != trainer.BPE or model.normalizer_spec.precompiled_charsmap):
         raise _untranslatable(f"{file.name} uses a unigram model or a normalizer")

@@ -99,6 +99,15 @@ def test_two_adapters_add_up_on_a_gguf_base_in_half_precision(tmp_path):
     assert tensors["blk.0.attn_q.weight.lora_a"][:2] == ("F16", (6, 128))
 
 
+def test_a_tied_base_that_stores_only_its_head(tmp_path):
+    model = save_base(tmp_path / "base", "qwen2", tie_word_embeddings=True)
+    weights = load_file(tmp_path / "base/model.safetensors")
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, tmp_path / "base/model.safetensors")
+    unadapted = logits(model, TOKENS)[0]
+    check(tmp_path, logits(pretend_to_train(model, tmp_path / "adapter"), TOKENS)[0], unadapted)
+
+
 def test_single_experts_of_different_ranks(tmp_path):
     """transformers 4 had a module for each expert, so only some may be adapted. The merged model is the reference."""
     unadapted = logits(save_base(tmp_path / "base", "qwen3_moe"), TOKENS)[0]

@@ -301,7 +301,7 @@ def test_refuses_a_tokenizer_that_llama_cpp_would_get_wrong(folder, changes, mes
 def test_refuses_missing_damaged_and_unigram_files(folder):
     with pytest.raises(ConvlibError, match=r"no tokenizer\.json or tokenizer\.model"):
         converted(folder)
-    (folder / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    (folder / "tokenizer.model").write_text("<html>Not found</html>\n")
     with pytest.raises(ConvlibError, match="not a SentencePiece model"):
         converted(folder)
     save_sentencepiece(folder, model_type="unigram")
