@@ -289,7 +289,7 @@ def test_each_adapters_surviving_share(llama, tmp_path):
     attention, mlp = ({name: shapes[name] for name in shapes if part in name} for part in ("self_attn", "mlp"))
     strong = save_adapter(tmp_path / "strong", lora_pairs(attention))
     faint = save_adapter(tmp_path / "faint", lora_pairs(mlp, seed=2, size=3e-4))
-    output = convert(llama[0], output=tmp_path / "out", adapters=[strong, faint])[0].output
+    output = convert(llama[0], output=tmp_path / "out", adapters=[strong, faint], accept_adapter_loss=True)[0].output
     first, second = report(output)["adapters"]
     assert (first["name"], first["survived"], first["lost"]) == ("strong", pytest.approx(1, abs=0.02), False)
     assert (second["name"], second["lost"]) == ("faint", True)

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from convlib.passes.adapters import merge_adapters
 from convlib.sources.folder import read_local
+from convlib.sources.location import Location, open_adapter
 from tests.support.oracles import need_module, need_transformers
 
 PREFIX = "base_model.model."
@@ -33,7 +34,7 @@ def save_adapter(folder, tensors, **config):
 
 
 def merged(source, *adapters):
-    return merge_adapters(read_local(source), [read_local(adapter) for adapter in adapters])
+    return merge_adapters(read_local(source), [open_adapter(Location(adapter)) for adapter in adapters])
 
 
 def pretend_to_train(model, folder, size=0.05, dtype=None, save=None, **options):

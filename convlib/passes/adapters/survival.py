@@ -45,7 +45,10 @@ NEGLIGIBLE = 2.0**-22
 class Survival:
     adapter: str
     share: float | None
-    """1 when all of the change is there, and 0 when none is. None when the adapter changes nothing."""
+    """1 when all of the change is there, and 0 when none is. None when the adapter changes nothing.
+
+    It can exceed 1, where weights lay exactly between two codes and the faintest change decides them.
+    """
     margin: float
     """How far off the share may be for having been sampled."""
     weights: int
@@ -156,11 +159,7 @@ def survival_steps(model: Model, plan: Plan, accept_loss: bool) -> list[Step]:
     return [replace(step, accept_loss=accept_loss) for step in _steps(model, tensors)]
 
 
-def survival_notes(model: Model, plan: Plan) -> list[str]:
-    return [note for step in survival_steps(model, plan, accept_loss=True) for note in step.notes()]
-
-
-def survival(model: Model, tensors: Iterable[Tensor], samples: None = None) -> list[Survival]:
+def survival(model: Model, tensors: Iterable[Tensor]) -> list[Survival]:
     """One for each adapter that is merged into the planned `tensors`, measured now and on the whole sample."""
     return [step.measure(thorough=True) for step in _steps(model, tensors)]
 
@@ -204,7 +203,8 @@ def _without(value: Any, files: Sequence[Stored]) -> Any:
         return type(value)(_without(member, files) for member in value)
     if not isinstance(value, Tensor) or not _changes_in(value, files):
         return value
-    undone = replace(value, **{name: _without(getattr(value, name), files) for name in tracked_fields(type(value))})
+    kind: type = type(value)
+    undone = replace(value, **{name: _without(getattr(value, name), files) for name in tracked_fields(kind)})
     if not _is_change(value, files):
         return undone
     if isinstance(undone, Decomposed):

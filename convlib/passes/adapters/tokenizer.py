@@ -1,10 +1,8 @@
-"""An adapter's own tokenizer, end-of-sequence token and chat template, which win over the model's."""
+"""An adapter's own tokenizer, end-of-sequence token, chat template and other side files, which win over the model's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
-
-from xxhash import xxh3_64_hexdigest
 
 from convlib.artifact import json_bytes
 from convlib.errors import ConvlibError, some
@@ -14,6 +12,8 @@ from convlib.model.config import chat_templates, setting, text_config, with_text
 from convlib.model.names import embedding_and_head
 from convlib.model.tokenizer_json import TokenizerJson
 from convlib.passes.tokenizer import TOKENIZER, check_tokenizer, look_up
+from convlib.sources import kinds
+from convlib.sources.edited import EditedFile
 
 Files = Mapping[str, SourceFile]
 
@@ -22,26 +22,10 @@ GENERATION = "generation_config.json"
 TEMPLATES = ("chat_template.", "additional_chat_templates/")
 VOCABULARIES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", "spiece.model")
 TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
-PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-TAKEN = (SETTINGS, GENERATION, TOKENIZER, *TEMPLATES, *VOCABULARIES, *TOKEN_LISTS, *PROCESSORS)
-
-
-@dataclass(eq=False)
-class EditedFile(SourceFile):
-    """A side file whose bytes are in memory."""
-
-    name: str
-    content: bytes
-
-    def __post_init__(self) -> None:
-        self.size, self.identity = len(self.content), xxh3_64_hexdigest(self.content)
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = self.content[offset : offset + len(buffer)]
 
 
 def with_adapters_tokenizer(model: Model, adapter: Model) -> Model:
-    own = {path: file for path, file in adapter.files.items() if path.startswith(TAKEN)}
+    own = {path: file for path, file in adapter.files.items() if not _about_the_adapter(path)}
     if not own:
         return model
     check_tokenizer(
@@ -55,6 +39,8 @@ def with_adapters_tokenizer(model: Model, adapter: Model) -> Model:
         outranking.append(TOKENIZER)
     if chat_templates(own):
         outranking += TEMPLATES
+    if kinds.MODULES in own:
+        outranking += filter(_in_a_module, model.files)
     files = {path: file for path, file in model.files.items() if not path.startswith(tuple(outranking))} | own
     if not chat_templates(files):
         for name, text in chat_templates(model.files).items():
@@ -65,6 +51,16 @@ def with_adapters_tokenizer(model: Model, adapter: Model) -> Model:
     result = replace(model, files=dict(sorted(files.items())), notes=(*model.notes, note))
     token = special_token(own, "eos_token")
     return _ending_at(result, token) if token and token != special_token(model.files, "eos_token") else result
+
+
+def _about_the_adapter(path: str) -> bool:
+    return path == kinds.ADAPTER_CONFIG or kinds.carried_kind(path) in (kinds.MODEL_CARD, kinds.LICENCE)
+
+
+def _in_a_module(path: str) -> bool:
+    """Whether the file is in the folder of a sentence-transformers module."""
+    folder, _, name = path.partition("/")
+    return bool(name) and folder not in kinds.OTHER_FOLDERS and not kinds.TOKENIZER_FOLDER.fullmatch(folder)
 
 
 def check_tokens_have_rows(base: Model, merged: Model) -> None:

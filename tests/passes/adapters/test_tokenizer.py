@@ -88,3 +88,16 @@ def test_the_tokenizer_of_another_model(base, adapter):
     (adapter / "tokenizer.json").write_text(json.dumps(saved))
     with pytest.raises(ConvlibError, match="gives them other ids"):
         build(base, adapter)
+
+
+def test_the_adapters_modules_replace_the_models_and_its_licence_does_not(base, adapter):
+    for folder, pooling in ((base, "2_Pooling"), (adapter, "1_Pooling")):
+        modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+        modules.append({"path": pooling, "type": "sentence_transformers.models.Pooling"})
+        (folder / "modules.json").write_text(json.dumps(modules))
+        (folder / pooling).mkdir()
+        update(folder / pooling / "config.json", pooling_mode_mean_tokens=True)
+        (folder / "LICENSE").write_text(folder.name)
+    output = build(base, adapter)
+    assert [path.name for path in output.glob("*_Pooling")] == ["1_Pooling"]
+    assert "1_Pooling" in (output / "modules.json").read_text() and (output / "LICENSE").read_text() == "base"
