@@ -24,9 +24,9 @@ def files_by_name(listing: Listing) -> dict[str, Kind]:
     if listing.named:
         # The folder may be Downloads, whose README is about something else.
         found = {name: kind for name, kind in found.items() if kind is not kinds.MODEL_CARD}
-    for folder, (kind, pattern) in kinds.OTHER_FOLDERS.items():
-        found |= {f"{folder}/{name}": kind for name in _names(listing, folder) if pattern.fullmatch(name)}
-    for folder in filter(kinds.TOKENIZER_FOLDER.fullmatch, listing.folders):
+    for folder, (kind, endings) in kinds.OTHER_FOLDERS.items():
+        found |= {f"{folder}/{name}": kind for name in _names(listing, folder) if name.endswith(endings)}
+    for folder in kinds.TOKENIZER_FOLDERS.intersection(listing.folders):
         found |= part_files(folder, _names(listing, folder))
     return found
 

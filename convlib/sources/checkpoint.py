@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from convlib.errors import ConvlibError, some
 from convlib.files import SourceFile
-from convlib.formats.gguf.names import is_gguf
 from convlib.formats.safetensors import CutShort, Header, Incomplete
 from convlib.model import Model
 from convlib.sources import kinds, roles
@@ -32,8 +31,7 @@ class Fate(Enum):
     REFUSED = "refused"
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(NamedTuple):
     error: ConvlibError
     path: str | None
     """The file to blame, if it is one."""
@@ -56,8 +54,8 @@ class Reading:
     def read(self, wanted: Wanted) -> Model:
         with self._blaming(kinds.MODULES):
             self._lift_inner_folder()
-        if wanted != "adapter" and (path := roles.gguf_source(self.listing)):
-            return self._with_notes(self._read_gguf(path))
+        if wanted != "adapter" and (splits := roles.gguf_source(self.listing)):
+            return self._with_notes(self._read_gguf(splits))
         config = self._read_config()
         is_adapter = wanted == "adapter" or (wanted == "either" and roles.holds_only_an_adapter(self.listing))
         with self._blaming(None):
@@ -121,17 +119,18 @@ class Reading:
             self._fates |= dict.fromkeys(self.listing.under(folder), Fate.READ)
             self.listing = lifted(self.listing, folder)
 
-    def _read_gguf(self, path: str) -> Model:
+    def _read_gguf(self, splits: Weights) -> Model:
+        from convlib.formats.gguf.names import is_gguf
         from convlib.sources.gguf import read_gguf
 
-        self.weights = Weights(path, roles.gguf_splits(path))
-        self._fates |= dict.fromkeys(self.weights.paths, Fate.READ)
-        # GGUF holds its own config and tokenizer. A projector beside it is the user's to keep.
+        self.weights = splits
+        self._fates |= dict.fromkeys(splits.paths, Fate.READ)
+        # A projector beside it is not converted, which the user should hear.
         self._fates |= {name: Fate.LEFT_OUT for name in self._unclaimed() if is_gguf(name)}
-        files = self._weight_files(self.weights.paths)
+        files = self._weight_files(splits.paths)
         if not self.faults:
-            with self._blaming(path):
-                return read_gguf(self.listing.origin, files, path)
+            with self._blaming(splits.name):
+                return read_gguf(self.listing.origin, files, splits.name)
         return Model(self.listing.origin, {}, {}, {})
 
     def _read_config(self) -> dict[str, Any]:
@@ -191,7 +190,7 @@ class Reading:
                     yield path, error.header
 
     def _check_all_there(self, weights: Weights, tensors: Mapping[str, Stored]) -> None:
-        for name, path in weights.index.weight_map.items():
+        for name, path in weights.listed.weight_map.items():
             if name not in tensors:
                 raise ConvlibError(
                     f"The index puts {name} in {path}, which does not hold it. "

@@ -10,10 +10,10 @@ from convlib.sources.checking import checked, is_expected
 from convlib.sources.kinds import Kind
 from convlib.sources.listing import Listing, is_hidden, stays_inside
 
-RELATIVE_IMPORT = re.compile(r"^[ \t]*from[ \t]+(\.+)([\w.]*)[ \t]+import[ \t]+(\([^()]*\)|.*)", re.MULTILINE)
-QUOTED_FILE = re.compile(r"""["']([\w.-]{1,200}\.(?:json|txt|model|tiktoken|ttf|npy|npz|pt|pth|bin))["']""", re.ASCII)
+RELATIVE_IMPORT = r"(?m)^[ \t]*from[ \t]+(\.+)([\w.]*)[ \t]+import[ \t]+(\([^()]*\)|.*)"
+QUOTED_FILE = r"""(?a)["']([\w.-]{1,200}\.(?:json|txt|model|tiktoken|ttf|npy|npz|pt|pth|bin))["']"""
 # Modelling files often end in a script that trains or tests the model.
-DATA_SET = re.compile(r"train|eval|valid|test|data|prompt|log", re.IGNORECASE)
+DATA_SET = r"(?i)train|eval|valid|test|data|prompt|log"
 
 
 def named_code(settings: Iterable[Any]) -> Iterator[str]:
@@ -50,13 +50,13 @@ def code_files(listing: Listing, roots: Iterable[str]) -> dict[str, Kind]:
             found[path] = kinds.CODE
             text = checked(listing, path, kinds.CODE).read().decode(errors="replace")
             pending += _imported(posixpath.dirname(path), text)
-            found |= {name: kinds.DATA for name in QUOTED_FILE.findall(text) if _is_asset(listing, name)}
+            found |= {name: kinds.DATA for name in re.findall(QUOTED_FILE, text) if _is_asset(listing, name)}
     return found
 
 
 def _imported(folder: str, text: str) -> Iterator[str]:
     """Every file that a relative import could mean."""
-    for dots, module, names in RELATIVE_IMPORT.findall(text):
+    for dots, module, names in re.findall(RELATIVE_IMPORT, text):
         base = posixpath.join(folder, *[".."] * (len(dots) - 1), module.replace(".", "/"))
         members = (posixpath.join(base, name) for name in re.findall(r"\w+", names.partition("#")[0]))
         for target in (base, *members) if module else members:
@@ -65,5 +65,5 @@ def _imported(folder: str, text: str) -> Iterator[str]:
 
 def _is_asset(listing: Listing, name: str) -> bool:
     spoken_for = name in (kinds.CONFIG, kinds.ADAPTER_CONFIG) or ".index." in name or kinds.is_irrelevant(name)
-    private = kinds.PRIVATE.search(name) or DATA_SET.search(name) or is_hidden(name)
+    private = kinds.is_private(name) or re.search(DATA_SET, name) or is_hidden(name)
     return not spoken_for and not private and listing.find(name) is not None

@@ -9,7 +9,6 @@ from typing import Self
 from convlib.model import Model
 from convlib.sources.checkpoint import Reading
 from convlib.sources.folder import list_local
-from convlib.sources.hub import list_hub
 from convlib.sources.listing import Listing
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?(?::([\w./-]+))?", re.ASCII)
@@ -55,4 +54,6 @@ def open_adapter(location: Location) -> Model:
 def list_location(location: Location, *, stream: bool = False) -> Listing:
     if location.path:
         return list_local(location.path)
+    from convlib.sources.hub import list_hub
+
     return list_hub(str(location.repository), location.revision, location.subfolder, stream)

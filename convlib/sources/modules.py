@@ -1,7 +1,6 @@
 """The modules of a sentence-transformers model, each of which has a folder of its own."""
 
 import posixpath
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,6 @@ from convlib.sources.edited import EditedFile
 from convlib.sources.kinds import MODULES, Kind
 from convlib.sources.listing import Listing, is_hidden, stays_inside
 
-MODULE_SETTINGS = re.compile(r"([a-z]+_)?config\.json")
 # The second is loaded only if the first is not there.
 MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # A Router lists the modules in its subfolders, as Asym did before it.
@@ -53,7 +51,7 @@ def part_files(folder: str, names: list[str]) -> dict[str, Kind]:
         kind = kinds.carried_kind(name)
         if name in (weights, "idf.json"):
             kind = kinds.DATA
-        elif not kind and MODULE_SETTINGS.fullmatch(name) and not kinds.PRIVATE.search(name):
+        elif not kind and name.endswith(kinds.CONFIG) and not kinds.is_private(name):
             kind = kinds.SETTINGS
         if kind:
             found[f"{folder}/{name}"] = kind

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from convlib.errors import ConvlibError, some
-from convlib.formats.gguf.names import SPLIT, is_gguf, split_name
 from convlib.model import Model
 from convlib.sources import kinds
 from convlib.sources.listing import Listing
@@ -22,7 +21,7 @@ from convlib.sources.weights import (
 )
 
 # The names of PEFT, of mlx-lm and of kohya's scripts.
-LORA_MATRIX = re.compile(r"\.lora_(embedding_)?([ABab]|down|up)(\.|$)")
+LORA_MATRIX = r"\.lora_(embedding_)?([ABab]|down|up)(\.|$)"
 # What LLaVA, Qwen-VL's trainers and LongLoRA train beside the LoRA: projectors, embeddings and norms.
 PARTS_OF_THE_MODEL = ("non_lora_", "mm_projector.", "trainable_params.")
 WEIGHT_FORMATS = (".safetensors", ".npz", *kinds.PICKLES)
@@ -64,7 +63,7 @@ def holds_only_an_adapter(listing: Listing) -> bool:
 
 def check_is_no_adapter(model: Model) -> None:
     """For one under another name. A few models, such as Phi-4-multimodal, have LoRA matrices of their own."""
-    matrices = [name for name in model.tensors if ".lora_" in name and LORA_MATRIX.search(name)]
+    matrices = [name for name in model.tensors if ".lora_" in name and re.search(LORA_MATRIX, name)]
     has_base = any(".base_layer." in name for name in model.tensors) if matrices else False
     if 2 * len(matrices) > len(model.tensors) and not has_base:
         raise ConvlibError(f"{model.origin.name} is an adapter, not a model. {USE_AS_ADAPTER}")
@@ -112,32 +111,29 @@ def check_nothing_above(listing: Listing, folder: str) -> None:
         )
 
 
-def gguf_source(listing: Listing) -> str | None:
-    """The GGUF file that was named, or that of a folder with no other weights."""
+def gguf_source(listing: Listing) -> Weights | None:
+    """The GGUF model that was named, or that of a folder with no other weights."""
     if listing.named:
-        return listing.named if is_gguf(listing.named) or _starts_as_gguf(listing, listing.named) else None
-    paths = listing.top
-    if not any(map(is_gguf, paths)) or any(
-        ".safetensors" in path or path.startswith("pytorch_model") for path in paths
-    ):
+        found = listing.named.lower().endswith(".gguf") or _starts_as_gguf(listing, listing.named)
+    else:
+        has_others = any(".safetensors" in path or path.startswith("pytorch_model") for path in listing.top)
+        found = not has_others and any(path.lower().endswith(".gguf") for path in listing.top)
+    if not found:
         return None
+    from convlib.formats.gguf.names import SPLIT, split_name
     from convlib.sources.gguf import gguf_models
 
-    first, *others = gguf_models(paths)
+    first, *others = [listing.named] if listing.named else gguf_models(listing.top)
     if others:
         raise ConvlibError(
             f"{listing.origin.name} holds several GGUF models: {some([first, *others], 24)}. "
             f"Name one file, such as {listing.address(first)}."
         )
-    return first
-
-
-def gguf_splits(path: str) -> list[str]:
-    """The files that a GGUF file's name promises, whether or not they are there."""
-    split = SPLIT.fullmatch(path)
-    count = int(split["count"]) if split else 0
-    others = (split_name(split["stem"], number, count, split["suffix"]) for number in range(1, count + 1) if split)
-    return sorted({path, *others})
+    paths = {first}
+    if split := SPLIT.fullmatch(first):
+        count = int(split["count"])
+        paths |= {split_name(split["stem"], number, count, split["suffix"]) for number in range(1, count + 1)}
+    return Weights(first, sorted(paths))
 
 
 def _starts_as_gguf(listing: Listing, path: str) -> bool:

@@ -142,7 +142,7 @@ class _Watch:
                 lacking[file.name] = f"{file.name} ({PREALLOCATED})"
         whole = {path: header for path, header in reading.headers.items() if legible(path) not in lacking}
         usable = {name: stamp for name, stamp in stamps.items() if name in whole or name.endswith(".json")}
-        weight_map = reading.weights.index.weight_map if reading.weights else {}
+        weight_map = reading.weights.listed.weight_map if reading.weights else {}
         look = _Look(some(lacking.values() or _downloads_under_way(self.path), 3), model, weight_map, whole, usable)
         if look.lacking:
             return look

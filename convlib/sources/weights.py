@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -36,13 +35,12 @@ class Index(msgspec.Struct):
         return int(stated[1]) if stated else None
 
 
-@dataclass(frozen=True)
-class Weights:
+class Weights(NamedTuple):
     name: str
     """The file that stands for them all: the index, else the first."""
     paths: Sequence[str]
     """Whether or not they are there."""
-    index: Index = field(default_factory=lambda: Index({}))
+    listed: Index = Index({})
 
 
 def model_weights(listing: Listing, config: Mapping[str, Any]) -> Weights | None:
@@ -58,7 +56,7 @@ def model_weights(listing: Listing, config: Mapping[str, Any]) -> Weights | None
     stems = like_model or stems
     plain = [paths for stem, paths in stems.items() if stem.rpartition(".")[0] not in stems]
     sets = [_one_set(listing, paths) for paths in plain]
-    if indexed := [each for each in sets if each.index.weight_map]:
+    if indexed := [each for each in sets if each.listed.weight_map]:
         return _only(listing, indexed)
     if len(sets) > 1:
         # Such as weights.00 and weights.01. If they are alternatives after all, their headers repeat a name.

@@ -26,7 +26,8 @@ NEEDED = [
 ]
 STRAYS = [
     *("hf_token.txt", "prod.env", "train.jsonl", "notes.md", "train.py", "secrets.json", "wandb_config.json"),
-    *("config.json.bak", "tokenizer.json.orig", "tokenizer_config_old.json", "LICENSE.bak", "license_key.txt"),
+    *("config.json.bak", "tokenizer.json.orig", "tokenizer_config_old.json", "LICENSE.bak", "LICENSE_KEY.txt"),
+    *("drivers-license.pdf", "LICENSE~", "vocab copy.txt", "tokenizer.2.json"),
     *("old_tokenizer/tokenizer.json", "additional_chat_templates/key.txt", "1_Pooling/prod.env", "data/train.json"),
 ]
 IRRELEVANT = [".env", ".git/config", "trainer_state.json", "optimizer.pt", "pytorch_model.bin", "onnx/model.onnx"]

@@ -42,9 +42,9 @@ def checkpoint_contents(source: str, model: Model, reading: Reading, is_shard: b
             problems += adapter_problems(model)
         else:
             problems += config_problems(model, packing)
-        if reading.weights and reading.weights.index.weight_map:
-            problems += index_problems(model, reading.weights.index)
-            notes += index_notes(model, reading.weights.index)
+        if reading.weights and reading.weights.listed.weight_map:
+            problems += index_problems(model, reading.weights.listed)
+            notes += index_notes(model, reading.weights.listed)
     except ConvlibError as error:
         faults = list(dict.fromkeys([*faults, str(error)]))
     if packing.unreadable:
