@@ -88,8 +88,9 @@ def _llama3(divisors: np.ndarray, theta: float) -> Scaling | None:
 
 def _longrope(source: Unread, long: np.ndarray, short: np.ndarray, context: int, original: int) -> Scaling:
     factors = {"long_factor": list(map(shortest, long)), "short_factor": list(map(shortest, short))}
-    scaling = {"rope_type": "longrope", **factors, ORIGINAL: original}
-    implied = math.sqrt(1 + math.log(max(context / original, 1)) / math.log(max(original, 2)))
+    stretch = max(context / original, 1.0)
+    scaling = {"rope_type": "longrope", **factors, "factor": stretch, ORIGINAL: original}
+    implied = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
     if not math.isclose(stated := source.real(ATTENTION_FACTOR, 1.0), implied, rel_tol=1e-6):
         scaling["attention_factor"] = stated
     return scaling

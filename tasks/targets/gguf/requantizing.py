@@ -8,7 +8,7 @@ from convlib.formats.gguf.sampling import sampling_keys
 from convlib.model import Model
 from convlib.passes.quantize.ggml import Quantized, Quantizing, Traits, quantize
 from convlib.passes.quantize.ggml_options import COPY
-from convlib.passes.quantize.ggml_roles import layer_of
+from convlib.passes.quantize.ggml_roles import loading_order
 from convlib.tasks.targets.gguf.translate import Translation, translate
 from convlib.tasks.targets.gguf.vocabulary import read_vocabulary, template_keys
 from convlib.tensor.base import Tensor
@@ -42,13 +42,8 @@ def requantize(model: Model, header: Header, options: Quantizing) -> Quantized:
     for key in (*TYPE_KEYS, *quantized.metadata):
         metadata.pop(key, None)
     metadata |= {key: quantized.metadata[key] for key in TYPE_KEYS} | quantized.metadata
-    return replace(quantized, metadata=metadata, tensors=dict(sorted(quantized.tensors.items(), key=_by_layer)))
-
-
-def _by_layer(entry: tuple[str, GgufTensor]) -> tuple[int, str]:
-    """llama-quantize's order."""
-    layer = layer_of(entry[0])
-    return -1 if layer is None else layer, entry[0]
+    tensors = {name: quantized.tensors[name] for name in sorted(quantized.tensors, key=loading_order)}
+    return replace(quantized, metadata=metadata, tensors=tensors)
 
 
 def _merged(model: Model, header: Header) -> _Merged:

@@ -42,7 +42,7 @@ def by_llama_quantize(source, output, quant, *flags):
     return output
 
 
-@pytest.mark.parametrize("chain", [("Q8_0", "Q4_K_M", "Q4_K_S", "F16"), ("Q5_K_M", "Q5_0"), ("Q6_K", "Q4_1")])
+@pytest.mark.parametrize("chain", [("Q8_0", "Q4_K_M", "Q4_K_S", "F16"), ("Q5_K_M", "Q5_0"), ("IQ4_XS", "Q3_K_M")])
 @pytest.mark.parametrize("model", ["llama", "mamba"])
 def test_the_whole_file_equals_llama_quantizes_from_floats_and_from_blocks(request, tmp_path, model, chain):
     source = request.getfixturevalue(model)
