@@ -6,6 +6,7 @@ from convlib.files import LocalFile
 from convlib.formats.gguf import file_parts, plain, read_header
 from convlib.tasks import convert
 from convlib.tensor.stored import constant
+from tests.support.adapters import load_pretrained, logits
 from tests.support.llama_cpp import only_file
 from tests.support.models import make_llama
 
@@ -45,3 +46,9 @@ def decoded(path):
 
     tensors = gguf.GGUFReader(path).tensors
     return {it.name: np.array(gguf.dequantize(it.data, it.tensor_type), np.float32) for it in tensors}
+
+
+def restored_logits(folder, ids):
+    model = load_pretrained(folder)
+    model.set_attn_implementation("eager")
+    return logits(model, ids)

@@ -19,7 +19,7 @@ DIVISORS = "rope_freqs.weight"
 LONG_FACTORS, SHORT_FACTORS = "rope_factors_long.weight", "rope_factors_short.weight"
 # llama.cpp's converter writes these, and llama.cpp reads none of them.
 IDLE_KEYS = ("rope.scaling.finetuned", "rope.scaling.yarn_attn_factor", "rope.scaling.yarn_ext_factor")
-OPENAI_YARN = (32.0, 4096)
+GPT_OSS_CONTEXT = 4096
 
 
 def rope_config(source: Unread, dims: int, context: int) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def _by_keys(source: Unread, original: int) -> Scaling | None:
             scaling[beta] = value
     if (correction := source.real(ATTENTION_FACTOR, 1.0)) != 1:
         scaling["attention_factor"] = shortest(correction * yarn_magnitude(factor))
-    if source.architecture == "gpt-oss" and (factor, original) == OPENAI_YARN:
+    if source.architecture == "gpt-oss" and original == GPT_OSS_CONTEXT:
         # GGUF has no key for it, and all of OpenAI's models say so.
         scaling["truncate"] = False
     return scaling

@@ -1,7 +1,9 @@
 """A GGUF made from a GGUF, of any architecture. Keys and tensors stay as stored unless something changes them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from convlib.formats.gguf import GgufTensor, Header, Value
 from convlib.formats.gguf.sampling import sampling_keys
@@ -13,6 +15,10 @@ from convlib.tasks.targets.gguf.translate import Translation, translate
 from convlib.tasks.targets.gguf.vocabulary import read_vocabulary, template_keys
 from convlib.tensor.base import Tensor
 
+T = TypeVar("T")
+
+ROPE = re.compile(r"rope_|[^.]+\.rope\.")
+"""Starts the names of rope's tables and keys."""
 IMATRIX_KEYS = "quantize.imatrix."
 # llama-quantize writes these last, in this order.
 TYPE_KEYS = ("general.quantization_version", "general.file_type")
@@ -52,6 +58,10 @@ def _merged(model: Model, header: Header) -> _Merged:
 
     base = restored(replace(model, files={}))
     before, after = translate(base), translate(model)
+    if _rope(before) != _rope(after):
+        # The file may spell its rope in another way than convlib does, so none of it can stay.
+        header = replace(header, metadata=_without_rope(header.metadata), tensors=_without_rope(header.tensors))
+        before = replace(before, metadata=_without_rope(before.metadata), weights=_without_rope(before.weights))
     old_keys, new_keys = dict(before.metadata), dict(after.metadata)
     if _contents(model) != _contents(base) or before.vocabulary_size != after.vocabulary_size:
         old_keys |= _keys_from_files(base, before)
@@ -60,13 +70,20 @@ def _merged(model: Model, header: Header) -> _Merged:
     metadata |= {key: value for key, value in new_keys.items() if value != old_keys.get(key)}
 
     changed = {name: tensor for name, tensor in after.weights.items() if not _same(tensor, before.weights.get(name))}
-    tensors: dict[str, GgufTensor | Tensor] = {
-        name: tensor for name, tensor in header.tensors.items() if name in after.weights or name not in before.weights
-    }
+    tensors: dict[str, GgufTensor | Tensor] = dict(header.tensors)
     for name in sorted(changed.keys() - tensors.keys()):
         # A head that an adapter parts from the embedding starts out in the embedding's type.
         tensors[name] = tensors["token_embd.weight"] if name == "output.weight" else changed[name]
     return _Merged(metadata, tensors, changed, after.source_names)
+
+
+def _rope(translation: Translation) -> dict[str, object]:
+    tables = {name: tensor.formula for name, tensor in translation.weights.items()}
+    return {name: value for name, value in {**translation.metadata, **tables}.items() if ROPE.match(name)}
+
+
+def _without_rope(named: Mapping[str, T]) -> dict[str, T]:
+    return {name: value for name, value in named.items() if not ROPE.match(name)}
 
 
 def _same(tensor: Tensor, other: Tensor | None) -> bool:

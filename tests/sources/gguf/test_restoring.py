@@ -9,8 +9,10 @@ from safetensors.numpy import load_file
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import array, boolean, f32, string, u32
 from convlib.tasks import convert
-from tests.support.adapters import load_pretrained, logits, lora_pairs, save_adapter
-from tests.support.gguf_sources import WIDE, decoded, edited, header_of, llama_gguf, to_gguf
+from tests.support.adapters import lora_pairs, save_adapter
+from tests.support.gguf_sources import WIDE, decoded, edited, header_of, llama_gguf, restored_logits, to_gguf
+from tests.support.gpt_oss import make_gpt_oss
+from tests.support.llama_cpp import read_gguf
 from tests.support.models import differing, llama_config, llama_shapes, load_weights, save_tokenizer
 from tests.support.oracles import need_transformers
 
@@ -71,11 +73,15 @@ def test_each_architecture_gives_the_originals_logits(tmp_path, case):
     path, expected = to_gguf(tmp_path / "original", tmp_path / "gguf"), original.logits(np.array([TOKENS]))
 
     convert(path, "safetensors", output=tmp_path / "safetensors")
-    restored = load_pretrained(tmp_path / "safetensors")
-    restored.set_attn_implementation("eager")
-    assert distance(logits(restored, TOKENS), expected) < 1e-4
+    assert distance(restored_logits(tmp_path / "safetensors", TOKENS), expected) < 1e-4
     convert(path, "mlx", output=tmp_path / "mlx")
     assert distance(mlx_logits(tmp_path / "mlx"), expected) < 1e-3
+
+    # An adapter on every plain projection goes back into llama.cpp's layout.
+    shapes = {name: shape for name, shape in original.shapes()[1] if len(shape) == 2}
+    merging = {"adapters": [save_adapter(tmp_path / "adapter", lora_pairs(shapes))]}
+    ours = to_gguf(path, tmp_path / "ours", **merging)
+    assert read_gguf(ours) == read_gguf(to_gguf(tmp_path / "original", tmp_path / "theirs", **merging))
 
 
 def test_a_bfloat16_model_comes_back_bit_for_bit(llama, tmp_path):
@@ -83,6 +89,18 @@ def test_a_bfloat16_model_comes_back_bit_for_bit(llama, tmp_path):
     assert differing(load_weights(tmp_path), load_weights(llama.parents[1] / "Tiny")) == []
     config = json.loads((tmp_path / "config.json").read_text())
     assert llama_config(**WIDE).items() <= config.items()
+
+
+def test_mxfp4_codes_reach_mlx_as_they_do_from_the_original(tmp_path):
+    make_gpt_oss(tmp_path / "original")
+    for name, source in (
+        ("ours", to_gguf(tmp_path / "original", tmp_path / "gguf")),
+        ("theirs", tmp_path / "original"),
+    ):
+        convert(source, "mlx", output=tmp_path / name, bits=4)
+    ours = load_weights(tmp_path / "ours")
+    assert "model.layers.0.mlp.experts.up_proj.scales" in ours
+    assert differing(ours, load_weights(tmp_path / "theirs")) == []
 
 
 def test_quantized_weights_are_decoded_exactly_and_mlx_gets_16_bit_scales(tmp_path):
@@ -95,7 +113,7 @@ def test_quantized_weights_are_decoded_exactly_and_mlx_gets_16_bit_scales(tmp_pa
 
     convert(path, "mlx", output=tmp_path / "mlx", bits=8)
     assert "bfloat16" in str(load_weights(tmp_path / "mlx")["lm_head.scales"].dtype)
-    assert distance(mlx_logits(tmp_path / "mlx"), logits(load_pretrained(tmp_path / "safetensors"), TOKENS)) < 0.06
+    assert distance(mlx_logits(tmp_path / "mlx"), restored_logits(tmp_path / "safetensors", TOKENS)) < 0.06
 
 
 @pytest.mark.parametrize("target", ["safetensors", "mlx"])

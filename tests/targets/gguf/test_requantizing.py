@@ -1,5 +1,6 @@
 """GGUF to GGUF, against llama-quantize."""
 
+import json
 import shutil
 
 import numpy as np
@@ -104,6 +105,15 @@ def test_an_adapter_changes_only_its_own_tensors_and_keys_and_types_stay(tmp_pat
     change = 3 * pairs[f"{PREFIX}lm_head.lora_B.weight"] @ pairs[f"{PREFIX}lm_head.lora_A.weight"]
     found = decoded(merged)["output.weight"] - decoded(source)["token_embd.weight"]
     assert np.linalg.norm(found - change) < 0.05 * np.linalg.norm(change)
+
+
+def test_an_adapters_rope_replaces_all_of_the_files(llama, tmp_path):
+    source = edited(llama, tmp_path / "x.gguf", tensors={"rope_freqs.weight": np.linspace(1, 4, 32, dtype=np.float32)})
+    adapter = save_adapter(tmp_path / "adapter", lora_pairs(llama_shapes(llama_config(**WIDE))))
+    scaling = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 512}
+    (adapter / "config.json").write_text(json.dumps(llama_config(**WIDE, rope_scaling=scaling)))
+    ours = to_gguf(source, tmp_path / "a", adapters=[adapter])
+    assert read_gguf(ours) == read_gguf(to_gguf(llama.parents[1] / "Tiny", tmp_path / "b", adapters=[adapter]))
 
 
 def test_other_quants_stay_in_the_folder_and_a_variants_own_splits_go(llama, tmp_path):
