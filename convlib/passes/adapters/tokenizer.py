@@ -60,7 +60,7 @@ def _about_the_adapter(path: str) -> bool:
 def _in_a_module(path: str) -> bool:
     """Whether the file is in the folder of a sentence-transformers module."""
     folder, _, name = path.partition("/")
-    return bool(name) and folder not in kinds.OTHER_FOLDERS and not kinds.TOKENIZER_FOLDER.fullmatch(folder)
+    return bool(name) and folder not in kinds.OTHER_FOLDERS and folder not in kinds.TOKENIZER_FOLDERS
 
 
 def check_tokens_have_rows(base: Model, merged: Model) -> None:
