@@ -32,6 +32,9 @@ def with_adapters_settings(model: Model, adapter: Model) -> Model:
         return model
     base, trained = text_config(model.config), text_config(adapter.config)
     kinds = {config.get("model_type") for config in (model.config, base)}
+    if model.gguf and "llama" in kinds:
+        # A GGUF file does not tell the two apart.
+        kinds.add("mistral")
     if "model_type" in trained and not kinds & {adapter.config.get("model_type"), trained["model_type"]}:
         raise _another_model("model_type", trained["model_type"], base.get("model_type"))
     changes = _differences(base, trained)

@@ -1,12 +1,17 @@
 """A config.json beside an adapter, saved by transformers from a model's own."""
 
 import copy
+import json
 
 import pytest
 
 from convlib.errors import ConvlibError
 from convlib.model import Model, Origin
 from convlib.passes.adapters.settings import with_adapters_settings
+from convlib.tasks import convert
+from tests.support.adapters import lora_pairs, save_adapter
+from tests.support.llama_cpp import only_file
+from tests.support.models import differing, llama_config, llama_shapes, load_weights, make_llama
 from tests.support.oracles import need_transformers
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -68,3 +73,14 @@ def _without_old_key(rope):
 def test_another_models_config_is_refused(beside, named):
     with pytest.raises(ConvlibError, match=named):
         applied({"model_type": "gemma3", **CLASSIC["gemma3"]}, beside)
+
+
+def test_mistrals_config_fits_its_gguf(tmp_path):
+    make_llama(tmp_path / "base")
+    convert(tmp_path / "base", "gguf", output=tmp_path / "gguf")
+    adapter = save_adapter(tmp_path / "tuned", lora_pairs(llama_shapes(llama_config())))
+    keys = {"target": "safetensors", "dtype": "float32", "adapters": adapter}
+    convert(tmp_path / "base", output=tmp_path / "direct", **keys)
+    (adapter / "config.json").write_text(json.dumps(llama_config(model_type="mistral")))
+    convert(only_file(tmp_path / "gguf"), output=tmp_path / "restored", **keys)
+    assert not differing(load_weights(tmp_path / "restored"), load_weights(tmp_path / "direct"))
