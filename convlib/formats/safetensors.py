@@ -81,8 +81,9 @@ def header_text(file: SourceFile) -> bytes:
 
 def parse_header(file: SourceFile, text: bytes) -> Header:
     """The header whose JSON is `text`."""
-    # A matrix takes five commas. Counting them bounds the memory before any is spent.
-    if text.count(b",") > 5 * MAX_TENSORS:
+    # Counting bounds the memory before any is spent. A matrix takes five commas, and the rest is for metadata.
+    listed = text.count(b'"data_offsets"')
+    if listed > MAX_TENSORS or text.count(b",") > 5 * listed + 2 * MAX_TENSORS:
         raise ConvlibError(f"{file.name} has more in its header than the limit of {MAX_TENSORS:,} tensors.")
     try:
         # The decoder does not look at the text that it skips.
@@ -99,7 +100,7 @@ def parse_header(file: SourceFile, text: bytes) -> Header:
         raise ConvlibError(
             f"{file.name} has a __metadata__ entry that is not an object of strings. Save it again."
         ) from None
-    if text.count(b'"data_offsets"') > len(entries):
+    if listed > len(entries):
         _check_no_repeats(file, text)
     start = 8 + len(text)
     placed = sorted((_placed(file, start, name, entry) for name, entry in entries.items()), key=itemgetter(0, 1))

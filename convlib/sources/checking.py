@@ -16,6 +16,8 @@ from convlib.sources.listing import DeadLink, Listing
 
 LFS_POINTER = b"version https://git-lfs"
 LARGEST_POINTER = 1024
+# An empty list takes thirty times its text in memory.
+MOST_BRACKETS = 300_000
 BYTE_ORDER_MARKS = (BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)
 WHOLE, MARKED = b"whole", b"marked"
 
@@ -95,12 +97,15 @@ def _unmarked(file: SourceFile) -> SourceFile:
 
 def _check_json(file: SourceFile, kind: Kind) -> None:
     """A file that was cut short must not be copied into an output."""
+    text, is_large = file.read(), kind in (VOCABULARY, INDEX)
+    if not is_large and text.count(b"[") + text.count(b"{") > MOST_BRACKETS:
+        raise ConvlibError(f"{file.name} has more than {MOST_BRACKETS:,} lists and objects, which is the limit.")
     try:
-        if kind in (VOCABULARY, INDEX):
-            # This builds no objects, which for a large file would take long.
-            msgspec.json.decode(file.read(), type=msgspec.Raw)
+        if is_large:
+            # This builds no objects, which would take long.
+            msgspec.json.decode(text, type=msgspec.Raw)
         else:
             # Only Python's parser takes the Infinity that some configs hold.
-            json.loads(file.read().decode())
+            json.loads(text.decode())
     except (ValueError, RecursionError) as error:
         raise Incomplete(f"{file.name} is not valid JSON: {error}. Mend it, or download it again.") from None

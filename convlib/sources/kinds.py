@@ -23,7 +23,7 @@ DIGITS = "0123456789"
 class Kind(NamedTuple):
     name: str
     limit: int | None
-    """The most bytes that such a file may have. Parsed JSON can take twenty times its size in memory."""
+    """The most bytes that such a file may have."""
 
 
 SETTINGS = Kind("settings", 8 * MIB)

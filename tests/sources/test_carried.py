@@ -222,6 +222,11 @@ def test_a_file_past_its_limit_is_refused_unread(tmp_path, name):
     assert peak_of_refusing(tmp_path, f"{name} has 2,147,483,648 bytes, over the limit") < 1 << 20
 
 
+def test_a_config_of_empty_lists_is_refused_unparsed(tmp_path):
+    put(make(tmp_path), {"config.json": b'{"a":[' + b"[]," * 2_000_000 + b"[]]}"})
+    assert peak_of_refusing(tmp_path, "more than 300,000 lists") < 20_000_000
+
+
 def test_a_header_of_empty_lists_is_refused_unparsed(tmp_path):
     header = b'{"a":[' + b"[]," * 33_000_000 + b"[]]}"
     put(tmp_path, {"model.safetensors": len(header).to_bytes(8, "little") + header})

@@ -14,6 +14,7 @@ from convlib.sources.location import Location, open_model
 from convlib.steps import settled
 from convlib.tasks import convert
 from tests.support.builds import computed, contents
+from tests.support.folders import put
 from tests.support.models import llama_config, make_llama, save_checkpoint
 
 KEYS = {"target": "safetensors", "dtype": "float32", "shard_size": "450K"}
@@ -183,6 +184,18 @@ def test_a_named_shard_is_waited_for_with_its_set(download):
     download.bring("config.json")
     download.steps = [*download.idle(5), lambda: download.bring(SHARDS[0]), *download.idle(5), download.bring]
     assert settled(waiting.await_model(download.folder / SHARDS[0])).tensors.keys() == download.weights.keys()
+
+
+def test_the_splits_of_a_gguf_model_are_waited_for(download):
+    output = convert(download.whole, "gguf", shard_size="1M", output=download.root / "gguf")[0].output
+    first, *others = sorted(path.name for path in output.glob("*.gguf"))
+    download.whole = put(output, ["config.json"])
+    download.bring(first)
+    zero_filled(download.folder / others[0], (output / others[0]).read_bytes())
+    download.steps = [*download.idle(5), lambda: download.bring(*others[1:], first), *download.idle(5)]
+    download.steps.append(lambda: download.bring(others[0]))
+    assert len(settled(waiting.await_model(download.folder)).tensors) == len(download.weights)
+    assert not download.steps
 
 
 def test_looking_never_sleeps_and_the_step_can_be_cancelled(download):
