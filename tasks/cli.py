@@ -63,13 +63,12 @@ def convert(arguments: Sequence[str]) -> int:
     parser.add_argument("--dry-run", action="store_true", help="show what would be built, and why")
     for key in known.values():
         parser.add_key(key)
-    if name == "mlx":
-        add_peer_flags(parser)
+    add_peer_flags(name, parser)
     flags = parser.read(arguments, f" for the {name} target")
     keys = {key: value for key, value in vars(flags).items() if key in known}
     if flags.place and keys.setdefault("source", flags.place) != flags.place:
         raise ConvlibError("source is given twice, as SOURCE and as --source. Keep one.")
-    keys = with_peer_keys(keys, flags) if name == "mlx" else keys
+    keys = with_peer_keys(name, keys, flags)
     for typed, values in keys.items():
         if "source" not in keys and isinstance(values, list) and len(values) > 1 and typed not in OTHER_FLAGS:
             flag = f"--{typed.replace('_', '-')}"
