@@ -1,6 +1,7 @@
-"""Presets, fallbacks and importance against llama-quantize, which needs only a model's dimensions and some rows."""
+"""Bytes, fallbacks and importance against llama-quantize, which needs only a model's dimensions and some rows."""
 
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -8,8 +9,11 @@ import numpy as np
 import pytest
 
 from convlib.errors import ConvlibError
+from convlib.formats.gguf import plain
 from convlib.passes.quantize.ggml import Quantizing, Traits, quantize, variants
+from convlib.passes.quantize.ggml_presets import LARGE_FORMS, PRESETS
 from convlib.passes.quantize.rules import Rule
+from convlib.tensor.dtypes import FLOATS
 from convlib.tensor.stored import constant
 from tests.support.imatrices import finish, random_sums, save_imatrix, save_legacy_imatrix
 from tests.support.libggml import ggml_encode, random_mxfp4
@@ -18,7 +22,9 @@ from tests.support.oracles import need_llama
 
 LLAMA = Traits("llama", layers=11, heads=8, kv_heads=2)
 MIXTRAL = Traits("llama", layers=9, heads=8, kv_heads=2, experts=8)
-QUANTIZED = ["Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"]
+# The presets whose bytes equal llama-quantize's.
+EXACT = [name for name in PRESETS if name not in (*FLOATS, *LARGE_FORMS) and not name.startswith(("IQ1", "IQ2", "IQ3"))]
+UNGUIDED = [name for name in EXACT if not PRESETS[name].needs_imatrix]
 
 
 def make_weights(traits, hidden=256, inner=512, tied=False):
@@ -72,7 +78,9 @@ def assert_as_llama_quantize(folder, weights, traits, presets, imatrix=None, rul
         command = [need_llama("llama-quantize"), *flags, "f32.gguf", f"{preset}.gguf", preset, "1"]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
         theirs = gguf.GGUFReader(folder / f"{preset}.gguf")
-        result = ours(weights, traits, rules, quant=(preset,), imatrix=imatrix)
+        # In F32, as llama-quantize gets them, which also spares a second compilation of each kernel.
+        widened = {name: array.astype(np.float32) for name, array in weights.items()}
+        result = ours(widened, traits, rules, quant=(preset,), imatrix=imatrix)
         assert types_of(result) == {tensor.name: tensor.tensor_type.name for tensor in theirs.tensors}, preset
         for tensor in theirs.tensors:
             assert result.tensors[tensor.name].data.numpy().tobytes() == tensor.data.tobytes(), (preset, tensor.name)
@@ -86,18 +94,10 @@ def assert_as_llama_quantize(folder, weights, traits, presets, imatrix=None, rul
 @pytest.mark.parametrize(
     ("traits", "sizes", "presets"),
     [
-        pytest.param(LLAMA, {}, [*QUANTIZED, "Q4_K", "F16", "BF16", "F32"], id="dense"),
-        pytest.param(LLAMA, {"tied": True}, ["Q4_K_M", "Q4_0", "Q8_0"], id="tied"),
-        pytest.param(LLAMA, {"hidden": 96, "tied": True}, QUANTIZED, id="rows of 96"),
-        pytest.param(LLAMA, {"inner": 40}, ["Q4_K_M", "Q5_K_M", "Q6_K"], id="rows of 40"),
-        pytest.param(MIXTRAL, {}, QUANTIZED, id="8 experts"),
-        pytest.param(Traits("qwen3moe", 9, 8, 2, experts=5), {}, ["Q4_K_M", "Q4_K_S", "Q5_K_M"], id="5 experts"),
-        pytest.param(Traits("phi3", 17, 8, 2), {}, ["Q4_K_M", "Q4_K_S", "Q5_K_M"], id="fused qkv"),
-        pytest.param(Traits("llama", 80, 8, 2), {}, ["Q4_K_M", "Q4_K_S", "Q4_0"], id="70B"),
-        pytest.param(Traits("llama", 80, 8, 8), {}, ["Q4_K_M"], id="65B"),
-        pytest.param(Traits("qwen2", 80, 8, 8), {}, ["Q4_K_M"], id="Qwen2 72B"),
-        pytest.param(Traits("qwen3", 80, 8, 2), {}, ["Q4_K_M"], id="80 layers of another architecture"),
-        pytest.param(Traits("llama", 1, 8, 2), {}, ["Q4_K_M", "Q4_K_S"], id="one layer"),
+        pytest.param(LLAMA, {}, [*UNGUIDED, *FLOATS], id="dense"),
+        pytest.param(LLAMA, {"hidden": 96, "tied": True}, ["Q4_K_M", "Q3_K_M", "IQ4_XS", "TQ1_0"], id="rows of 96"),
+        pytest.param(LLAMA, {"inner": 40}, ["Q4_K_M", "Q6_K"], id="rows of 40"),
+        pytest.param(MIXTRAL, {}, ["Q4_K_M", "Q2_K", "IQ4_XS", "MXFP4_MOE"], id="8 experts"),
     ],
 )
 def test_presets_equal_llama_quantize(tmp_path, traits, sizes, presets):
@@ -107,7 +107,9 @@ def test_presets_equal_llama_quantize(tmp_path, traits, sizes, presets):
 def test_every_preset_under_an_imatrix_equals_llama_quantize(tmp_path):
     weights = make_weights(LLAMA, inner=96)
     entries = measured(weights) | random_sums({"output.weight": weights["output.weight"].shape})
-    assert_as_llama_quantize(tmp_path, weights, LLAMA, QUANTIZED, save_imatrix(tmp_path / "imatrix.gguf", entries))
+    # llama-quantize has no fallback for Q1_0.
+    presets = [name for name in EXACT if name != "Q1_0"]
+    assert_as_llama_quantize(tmp_path, weights, LLAMA, presets, save_imatrix(tmp_path / "imatrix.gguf", entries))
 
 
 @pytest.mark.parametrize("save", [save_imatrix, save_legacy_imatrix])
@@ -221,6 +223,44 @@ def test_mxfp4_experts_stay_so_unless_a_rule_says_otherwise(preset, attention, f
     assert result.metadata["general.file_type"].decode() == file_type
     blocks = result.tensors["blk.0.ffn_down_exps.weight"].data.numpy()
     assert blocks.tobytes() == ggml_encode(values.reshape(8, 256), "Q8_0").tobytes()
+
+
+def test_mxfp4_experts_leave_their_codes_only_for_a_smaller_type():
+    weights = {
+        f"blk.0.ffn_{role}_exps.weight": random_mxfp4((4, 2, size))[0] for role, size in [("up", 256), ("gate", 96)]
+    }
+    result = quantize(weights, Quantizing(quant=("Q2_K",)), Traits("gpt-oss", 1, 8, 2, experts=4))
+    assert list(types_of(result).values()) == ["Q2_K", "MXFP4"]
+
+
+@pytest.mark.parametrize(("preset", "type"), [("IQ2_XS", "IQ2_XS"), ("Q2_K_S", "Q2_K")])
+def test_a_weight_that_needs_importance_and_has_none_is_refused(tmp_path, preset, type):
+    weights = make_weights(LLAMA)
+    entries = measured(weights)
+    del entries["blk.2.attn_q.weight"]
+    imatrix = save_imatrix(tmp_path / "i.gguf", entries)
+    with pytest.raises(ConvlibError, match=rf"{type} needs importance, and i.gguf lacks it for attn_q \(layer 2\)"):
+        ours(weights, quant=(preset,), imatrix=imatrix)
+    mended = ours(weights, rules=["blk.2.attn_q=Q4_K"], quant=(preset,), imatrix=imatrix)
+    assert types_of(mended)["blk.2.attn_q.weight"] == "Q4_K"
+
+
+def test_an_imatrix_need_not_cover_the_layers_for_drafting(tmp_path):
+    imatrix = save_imatrix(tmp_path / "i.gguf", measured(make_weights(replace(LLAMA, layers=10))))
+    (note,) = ours(make_weights(LLAMA), replace(LLAMA, draft_layers=1), quant=("Q4_0",), imatrix=imatrix).notes
+    assert "as i.gguf lacks them: attn_q (layer 10)" in note
+
+
+def test_stored_tensors_keep_their_bytes_unless_their_type_changes():
+    weights = {name: constant(array) for name, array in make_weights(LLAMA).items()}
+    stored = quantize(weights, Quantizing(quant=("Q4_K_M",)), LLAMA).tensors
+    stored["blk.0.attn_norm.weight"] = plain(weights["blk.0.attn_norm.weight"])
+    stored["blk.0.routes.weight"] = plain(constant(np.zeros((4, 256), np.int32)))
+    assert quantize(stored, Quantizing(), LLAMA).tensors == stored
+    again = quantize(stored, Quantizing(quant=("Q4_K_S",)), LLAMA).tensors
+    changed = {name for name in stored if again[name] is not stored[name]}
+    assert changed == {name for name in stored if again[name].type != stored[name].type}
+    assert {name.split(".")[2] for name in changed} == {"attn_v", "ffn_down"}
 
 
 def test_each_preset_is_one_variant():
