@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 from convlib.sources.location import Location, open_model
 from convlib.tasks import convert
 from convlib.tasks.verify import verify
+from tests.support.adapters import lora_pairs, save_adapter
 from tests.support.builds import contents, make_project, run
 from tests.support.models import llama_config, load_weights, save_checkpoint
 
@@ -98,3 +99,12 @@ def test_doit_lists_the_downloads_and_cleans_none_of_them(hub):
     run("doit", "clean", "--clean-dep", "convert:tiny", cwd=hub.folder)
     assert not list(hub.output.glob("*.safetensors"))
     assert contents(hub.cache) == before
+
+
+def test_a_streamed_merge_samples_a_few_ranges_beyond_the_weights(hub):
+    shapes = {name: weight.shape for name, weight in hub.weights.items()}
+    adapter = save_adapter(hub.folder / "adapter", lora_pairs(shapes))
+    result = hub.build(stream=True, adapters=[adapter])
+    assert any("survives" in note for note in result.notes)
+    assert hub.weight_bytes < hub.bytes_sent < 1.2 * hub.weight_bytes
+    assert not hub.cache.exists()
