@@ -13,8 +13,14 @@ from convlib.sources.gguf.unread import Unread
 Settings = dict[str, Any]
 
 # Converters write these for any model, at values that change nothing.
-NEUTRAL = {"attention.causal": True, "expert_count": 0, "expert_used_count": 0, "expert_group_count": 1}
-NEUTRAL |= {"expert_group_used_count": 1, "expert_shared_feed_forward_length": 0}
+NEUTRAL = {
+    "attention.causal": True,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_shared_feed_forward_length": 0,
+}
 # The embedding gives the first, and these architectures have no such norm as the second is for.
 IDLE_KEYS = ("vocab_size", "attention.layer_norm_epsilon")
 MAX_LAYERS = 512

@@ -15,7 +15,7 @@ from xxhash import xxh3_128
 from convlib.artifact import json_bytes
 from convlib.cache import remembered
 from convlib.formats.gguf import TYPES, Header
-from convlib.formats.gguf.sampling import sampling_settings
+from convlib.formats.gguf.sampling import GENERATION, sampling_settings
 from convlib.model import Model
 from convlib.model.llama_cpp import POOLING_MODES
 from convlib.sources.edited import EditedFile
@@ -34,7 +34,8 @@ NEED_RANGE = ("gemma3", "gpt-oss")
 
 def restored(model: Model) -> Model:
     """For a model from `read_gguf`."""
-    header: Any = model.gguf
+    header = model.gguf
+    assert header
     source = unread(model.weight_files[0].name, header)
     config, widths = restored_config(source)
     files = _pooling_files(source, widths.hidden)
@@ -45,7 +46,7 @@ def restored(model: Model) -> Model:
 
     tokenizer_files, ids = _tokenizer(source.name, header)
     _check_tokens_have_rows(source, header, config["vocab_size"])
-    files |= tokenizer_files | _templates(header) | {"generation_config.json": _generation_config(header, ids)}
+    files |= tokenizer_files | _templates(header) | {GENERATION: _generation_config(header, ids)}
     sizes = _sizes_by_type(header)
     return replace(
         model,

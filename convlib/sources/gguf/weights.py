@@ -29,7 +29,9 @@ ROUTERS = {"mixtral": "block_sparse_moe.gate", "qwen3_moe": "mlp.gate", "gpt_oss
 def restored_weights(source: Unread, config: Config, widths: Widths) -> Weights:
     table = (config["vocab_size"], widths.hidden)
     first = {"model.embed_tokens.weight": table}
-    last = {"model.norm.weight": (widths.hidden,), **({} if config[TIED] else {"lm_head.weight": table})}
+    last: Shapes = {"model.norm.weight": (widths.hidden,)}
+    if not config[TIED]:
+        last["lm_head.weight"] = table
     layer = {FIRST_LAYER + name: shape for name, shape in _layer_shapes(config, widths).items()}
     names = tensor_names(source.architecture, [*first, *layer, *last])
 
