@@ -45,3 +45,9 @@ def need_hub_model(repository):
         return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.txt", "README.md"]))
     except Exception as error:
         missing(f"cannot download {repository}: {error}")
+
+
+def need_converter():
+    """The pinned converter, where .ci/oracles has put it. Tests name it in the key `converter`."""
+    need_transformers()
+    return Path(os.environ.get("LLAMA_CPP_CONVERTER") or missing("needs LLAMA_CPP_CONVERTER: source .ci/oracles"))
