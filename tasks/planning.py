@@ -9,6 +9,7 @@ from convlib.artifact import Plan
 from convlib.engine import guards, provenance
 from convlib.model import Model
 from convlib.passes.decode import unpack
+from convlib.passes.tokenizer import check_tokenizer
 from convlib.passes.tying import settle_tying
 from convlib.sources.location import open_adapter, open_model
 from convlib.steps import Awaiting, after
@@ -77,6 +78,7 @@ def _shared(model: PendingModel) -> PendingModel:
 
 def _prepared(stored: Model, settings: Settings, merges: bool) -> PendingModel:
     model = unpack(stored)
+    check_tokenizer(model.files, "Use the tokenizer of the model that this was trained from.")
     adapters = tuple(open_adapter(adapter) for adapter in settings.adapters)
     if not merges:
         return replace(model, adapters=adapters)

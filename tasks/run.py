@@ -105,7 +105,7 @@ class Run:
         for job in jobs:
             sizes += [step_memory(step, budget) for step in job.steps(needed=True) if isinstance(step, Computation)]
             for piece in job.output.pieces if job.output else ():
-                sizes += [group.weight for group in group_segments(piece.to_compute, budget)]
+                sizes += [group.tiling.memory for group in group_segments(piece.to_compute, budget)]
         return max(sizes)
 
     def fail(self, error: BaseException) -> bool:

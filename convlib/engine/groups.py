@@ -1,20 +1,15 @@
 """Grouping the segments that come from one weight, and choosing their tiles. A tile of a group is read once."""
 
-import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from convlib.engine.memory import too_large
 from convlib.engine.segments import Segment
 from convlib.errors import ConvlibError
-from convlib.tensor.base import Box, Needs, Tensor, extent, visit
-from convlib.tensor.cast import Cast
-from convlib.tensor.dtypes import ITEM_SIZES
+from convlib.tensor.base import Tensor
+from convlib.tensor.cast import Cast, Marked
 from convlib.tensor.encoding import Encoded, Part
-from convlib.tensor.tiling import boxes
-
-# Arrays in an arena start on cache lines.
-PADDING = 128
+from convlib.tensor.tiling import Tiling, tiling
 
 
 @dataclass(frozen=True)
@@ -22,43 +17,21 @@ class Group:
     """Codes, scales and biases of one weight, in every variant."""
 
     segments: Sequence[Segment]
-    by_rows: bool
-    """The segments agree in all but their last axis, and a tile is whole rows of each. Else they agree in shape."""
-    elements: int
-    """How many weights a tile stands for."""
+    tiling: Tiling
 
-    def tiles(self) -> Iterator[Needs]:
-        """A box of each segment, in the order of their bytes."""
-        tensors = [segment.tensor for segment in self.segments]
-        shape = tensors[0].shape[:-1] if self.by_rows else tensors[0].shape
-        limit = self.elements * math.prod(shape) // max(tensor.work for tensor in tensors)
-        for box in boxes(shape, limit):
-            yield [(tensor, (*box, (0, tensor.shape[-1])) if self.by_rows else box) for tensor in tensors]
-
-    def weigh(self, needs: Needs) -> int:
-        """The memory that one tile takes, with a contiguous copy of each result."""
-        copies = sum(_bytes(tensor, box) + PADDING for tensor, box in needs)
-        return copies + sum(tensor.working_bytes(box) + PADDING for tensor, box in visit(needs))
-
-    @property
-    def weight(self) -> int:
-        return self.weigh(next(self.tiles()))
-
-    def too_large(self, weight: int) -> ConvlibError:
-        return too_large(f"{self.segments[0].name} cannot be computed in smaller tiles", weight)
+    def too_large(self, size: int) -> ConvlibError:
+        return too_large(f"{self.segments[0].name} cannot be computed in smaller tiles", size)
 
 
 def group_segments(segments: Sequence[Segment], budget: int) -> list[Group]:
     """Every segment that has any bytes, in tiles that fit the budget."""
-    together: dict[tuple[bool, Hashable], list[Segment]] = {}
+    together: dict[Hashable, list[Segment]] = {}
     for segment in segments:
-        if tensor_size := segment.tensor.size:
-            tensor, weight = segment.tensor, origin(segment.tensor)
-            packed = tensor.work != tensor_size
-            by_rows = len(tensor.shape) > 1 and (packed or tensor.shape[-1] <= tensor.tile_elements)
-            key = (weight.formula, weight.leaves, tensor.shape[:-1] if by_rows else tensor.shape)
-            together.setdefault((by_rows, key), []).append(segment)
-    return [_fit(members, by_rows, budget) for (by_rows, _), members in together.items()]
+        tensor = segment.tensor
+        if tensor.size:
+            weight = origin(tensor)
+            together.setdefault((weight.formula, weight.leaves, tensor.shape[:-1]), []).append(segment)
+    return [_fit(members, budget) for members in together.values()]
 
 
 def share_equal_tensors(segments: Sequence[Segment]) -> Sequence[Segment]:
@@ -77,21 +50,12 @@ def origin(tensor: Tensor) -> Tensor:
     """The values that a tensor only encodes or rounds."""
     if isinstance(tensor, Part):
         return origin(tensor.encoded)
-    return origin(tensor.source) if isinstance(tensor, Encoded | Cast) else tensor
+    return origin(tensor.source) if isinstance(tensor, Encoded | Cast | Marked) else tensor
 
 
-def _fit(segments: Sequence[Segment], by_rows: bool, budget: int) -> Group:
-    group = Group(segments, by_rows, max(segment.tensor.tile_elements for segment in segments))
+def _fit(segments: Sequence[Segment], budget: int) -> Group:
     # Half the budget leaves room for a later tile that straddles two inputs, and for a second worker.
-    while (weight := group.weight) > budget // 2:
-        smaller = Group(segments, by_rows, min(group.elements, max(segment.tensor.work for segment in segments)) // 2)
-        if smaller.weight > 0.9 * weight:
-            break
-        group = smaller
-    if weight > budget:
-        raise group.too_large(weight)
+    group = Group(segments, tiling([segment.tensor for segment in segments], budget // 2))
+    if group.tiling.memory > budget:
+        raise group.too_large(group.tiling.memory)
     return group
-
-
-def _bytes(tensor: Tensor, box: Box) -> int:
-    return math.prod(extent(box)) * ITEM_SIZES[tensor.dtype]

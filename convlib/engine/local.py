@@ -18,7 +18,7 @@ from convlib.engine.pages import flush
 from convlib.engine.segments import Segment
 from convlib.errors import BadValues, Cancelled
 from convlib.steps import Computation
-from convlib.tensor.base import Box, Needs, Tensor, Tile, raw_bytes
+from convlib.tensor.base import Box, Tensor, Tile, raw_bytes
 from convlib.tensor.finite import check_finite
 from convlib.tensor.stored import Stored
 
@@ -70,7 +70,7 @@ class _Stream:
 
     def __init__(self, group: Group, order: _Order) -> None:
         self.group, self.order = group, order
-        self.tiles = group.tiles()
+        self.tiles = iter(group.tiling)
         self.upcoming = next(self.tiles, None)
         self.taken = self.finished = 0
         self.reserved = ExitStack()
@@ -84,12 +84,12 @@ class _Stream:
         for leaf in dict.fromkeys(leaf for segment in self.group.segments for leaf in segment.tensor.leaves):
             self.reserved.enter_context(leaf.file.reserve(leaf.offset, leaf.nbytes, scratch, cancelled))
 
-    def work(self, number: int, needs: Needs, arena: np.ndarray | None) -> int:
+    def work(self, number: int, boxes: Sequence[Box], arena: np.ndarray | None) -> int:
         """Compute and write one tile. Returns its bytes."""
         tile = Tile(arena)
         try:
             results = [
-                self._compute(tile, segment, box) for segment, (_, box) in zip(self.group.segments, needs, strict=True)
+                self._compute(tile, segment, box) for segment, box in zip(self.group.segments, boxes, strict=True)
             ]
         except BaseException:
             self.skip(number)
@@ -156,7 +156,7 @@ class LocalExecutor:
         self._waiting: deque[_Stream] = deque()
         self._started: deque[_Stream] = deque()
         self._changed = Condition()
-        # Tiles get memory in the order that they were taken. Else one could hold what its forerunner needs.
+        # Tiles get memory in the order that they were taken. Else one could hold what its forerunner boxes.
         self._admission = Lock()
         self._closed = False
 
@@ -232,12 +232,12 @@ class LocalExecutor:
                 with self._admission:
                     if (taken := self._take(stream)) is None:
                         continue
-                    stream, number, needs = taken
-                    arena, admitted = self._admit(stream, needs, held)
+                    stream, number, boxes = taken
+                    arena, admitted = self._admit(stream, boxes, held)
                 size = 0
                 try:
                     if admitted:
-                        size = stream.work(number, needs, arena)
+                        size = stream.work(number, boxes, arena)
                         stream.order.advance(size)
                     else:
                         stream.skip(number)
@@ -251,7 +251,7 @@ class LocalExecutor:
             self._changed.wait_for(lambda: self._waiting or self._started or self._closed)
             return bool(self._waiting or self._started)
 
-    def _take(self, stream: _Stream | None) -> tuple[_Stream, int, Needs] | None:
+    def _take(self, stream: _Stream | None) -> tuple[_Stream, int, Sequence[Box]] | None:
         """A worker keeps to its stream, which reads in order and never waits for a turn. With none left, it helps."""
         with self._changed:
             while stream is None or stream.upcoming is None:
@@ -263,18 +263,18 @@ class LocalExecutor:
                     return None
             if self.cancelled.is_set():
                 stream.order.error = stream.order.error or Cancelled()
-            needs, stream.upcoming = stream.upcoming, None if stream.order.error else next(stream.tiles, None)
+            boxes, stream.upcoming = stream.upcoming, None if stream.order.error else next(stream.tiles, None)
             if stream.upcoming is None:
                 self._started.remove(stream)
             stream.taken += 1
-            return stream, stream.taken - 1, needs
+            return stream, stream.taken - 1, boxes
 
-    def _admit(self, stream: _Stream, needs: Needs, held: ExitStack) -> tuple[np.ndarray | None, bool]:
+    def _admit(self, stream: _Stream, boxes: Sequence[Box], held: ExitStack) -> tuple[np.ndarray | None, bool]:
         try:
             if not stream.order.error:
-                if (weight := stream.group.weigh(needs)) > self._budget:
-                    raise stream.group.too_large(weight)
-                return held.enter_context(self._pool.hold(weight)), True
+                if (size := stream.group.tiling.weigh(boxes)) > self._budget:
+                    raise stream.group.too_large(size)
+                return held.enter_context(self._pool.hold(size)), True
         except BaseException as error:
             stream.order.error = error
         return None, False

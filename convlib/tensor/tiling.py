@@ -41,10 +41,14 @@ class Tiling:
     elements: int
     """How many weights a tile stands for."""
 
+    @property
+    def by_rows(self) -> bool:
+        shape = self.tensors[0].shape
+        return any(tensor.shape != shape or tensor.work != tensor.size for tensor in self.tensors)
+
     def __iter__(self) -> Iterator[list[Box]]:
         """For each tile, a box of each tensor."""
-        first = self.tensors[0]
-        by_rows = any(tensor.shape != first.shape or tensor.work != tensor.size for tensor in self.tensors)
+        first, by_rows = self.tensors[0], self.by_rows
         shape = first.shape[:-1] if by_rows else first.shape
         work = max(1, *(tensor.work for tensor in self.tensors))
         for box in boxes(shape, self.elements * math.prod(shape) // work):
@@ -52,8 +56,12 @@ class Tiling:
 
     @cached_property
     def memory(self) -> int:
-        """What the first tile takes, with a contiguous copy of each result."""
-        needs = list(zip(self.tensors, next(iter(self), ()), strict=False))
+        """What the first tile takes."""
+        return self.weigh(next(iter(self), ()))
+
+    def weigh(self, tile_boxes: Sequence[Box]) -> int:
+        """The memory that one tile takes, with a contiguous copy of each result."""
+        needs = list(zip(self.tensors, tile_boxes, strict=False))
         copies = sum(math.prod(extent(box)) * ITEM_SIZES[tensor.dtype] + PADDING for tensor, box in needs)
         return copies + sum(tensor.working_bytes(box) + PADDING for tensor, box in visit(needs))
 

@@ -67,7 +67,7 @@ def test_variants_and_their_digests_come_from_one_read(tmp_path, monkeypatch):
 def test_tiles_shrink_to_the_budget_and_one_that_cannot_is_refused(tmp_path):
     leaf = stored(tmp_path / "source", np.zeros((512, 1024), np.float32))
     writes = [Segment(tmp_path, 0, "wide", part) for part in encode(leaf, mlx_encoding(bits=4))]
-    assert group_segments(writes, MIB)[0].weight <= MIB < group_segments(writes, 64 * MIB)[0].weight
+    assert group_segments(writes, MIB)[0].tiling.memory <= MIB < group_segments(writes, 64 * MIB)[0].tiling.memory
     with pytest.raises(ConvlibError, match="wide cannot be computed in smaller tiles"):
         group_segments(writes, 1000)
 

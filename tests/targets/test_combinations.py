@@ -72,7 +72,7 @@ def test_a_head_that_differs_is_kept_though_the_config_says_tied(tmp_path, adapt
 
 def test_one_changed_row_unties_a_stored_copy(tmp_path, monkeypatch):
     monkeypatch.setattr("convlib.files.SETTLE_NS", 0)
-    monkeypatch.setattr("convlib.model.names.COMPARED_AT_ONCE", 1000)
+    monkeypatch.setattr("convlib.passes.tying.TILE_ELEMENTS", 1000)
     source, output = tmp_path / "source", tmp_path / "out"
     weights = make_llama(source, np.float32, tie_word_embeddings=True, vocab_size=1000)
     weights[HEAD] = weights[EMBEDDING].copy()
@@ -155,10 +155,10 @@ def test_files_saved_on_windows(base):
 
 
 def test_a_folder_that_is_reused_equals_a_fresh_one(base, tmp_path):
-    steps = [("mlx", {"bits": 4, "shard_size": "100K"}), ("gguf", {"quant": "Q8_0"}), ("gguf", {}), ("safetensors", {})]
+    steps = [("mlx", {"bits": 4, "shard_size": "100K"}), ("gguf", {"quant": "Q8_0"}), ("safetensors", {}), ("gguf", {})]
     for number, (target, keys) in enumerate([*steps, ("mlx", {})]):
         for folder in ("reused", f"fresh-{number}"):
-            convert(base, target, output=tmp_path / folder, **keys)
+            convert(base, target, output=tmp_path / folder, force=True, **keys)
         assert contents(tmp_path / "reused") == contents(tmp_path / f"fresh-{number}")
 
 

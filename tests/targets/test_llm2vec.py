@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from convlib.errors import ConvlibError
-from convlib.files import SourceFile
+from convlib.steps.digest import Sha256
 from convlib.sources.location import Location
 from convlib.tasks import convert
 from convlib.tasks.targets.llm2vec import Llm2Vec
@@ -125,9 +125,10 @@ def test_tokenizer_and_manifests(project):
 
 
 def test_embedded_digests_are_each_taken_once(project):
-    with mock.patch.object(SourceFile, "_sha256", autospec=True, side_effect=SourceFile._sha256) as hashing:
+    with mock.patch.object(Sha256, "compute", autospec=True, side_effect=Sha256.compute) as hashing:
         project.build(provenance="embedded", jobs=4)
-    assert hashing.call_count == 4
+    hashed = [call.args[0].content.name for call in hashing.call_args_list]
+    assert sum(name.endswith(".safetensors") for name in hashed) == 4
     shards = sorted((project.folder / "base").glob("*.safetensors"))
     for name in FILES[1:]:
         fields = {key: value for key, (_, value) in read(project.output / name)[0].items()}

@@ -6,7 +6,8 @@ import numpy as np
 
 from convlib.errors import ConvlibError, some
 from convlib.formats.gguf import TYPES, GgufTensor
-from convlib.model import Model
+from convlib.model import Model, layout
+from convlib.model.names import RECOMPUTED
 from convlib.passes.adapters import blamed_on, read_changes
 from convlib.passes.adapters.changes import LowRank
 from convlib.passes.adapters.names import Names
@@ -20,10 +21,10 @@ from convlib.tensor.elementwise import multiply
 from convlib.tensor.layout import broadcast, concatenate
 from convlib.tensor.stored import constant
 
-NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+# kimodo.cpp's name for each module of a layer.
+NORMS = dict(zip(("attn_norm", "ffn_norm"), layout.NORMS, strict=True))
 PROJECTIONS = {
-    **{f"attn_{name}_proj": f"self_attn.{name}_proj" for name in ("q", "k", "v", "o")},
-    **{f"ffn_{name}_proj": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    module.replace("self_attn.", "attn_").replace("mlp.", "ffn_"): module for module in (*layout.ATTENTION, *layout.MLP)
 }
 # kimodo.cpp's own recipe, the same in every layer. What is not listed is Q4_K.
 Q4_K_M = {
@@ -97,7 +98,7 @@ def components(model: Model, branch: Model | None, layers: int, quant: str) -> B
         *map(weights.layer, range(layers)),
         Component(FINAL_NORM, "final_norm", {"final_norm.weight": weights.norm("norm")}),
     ]
-    if unplaced := [name for name in weights.left if name != names.head and not name.endswith(".inv_freq")]:
+    if unplaced := [name for name in weights.left if name != names.head and not RECOMPUTED.fullmatch(name)]:
         raise ConvlibError(f"A bundle has no place for {some(unplaced, 3)}. llm2vec takes models laid out like Llama.")
     if pairs:
         raise ConvlibError(f"A branch has no place for LoRA on {some(pairs, 3)}. List this adapter in `adapters`.")
