@@ -121,7 +121,7 @@ class ClusterExecutor:
 
     def _batches(self, segments: Sequence[Segment]) -> Iterator[list[Segment]]:
         """Enough batches for one piece to fill the cluster. Segments that share a read stay together."""
-        groups = group_segments(segments, tile_budget(self._memory))
+        groups = list(group_segments(segments, tile_budget(self._memory)))
         sizes = [max(segment.tensor.work for segment in group.segments) for group in groups]
         limit = min(LARGEST_BATCH, max(SMALLEST_BATCH, sum(sizes) // (4 * self._threads)))
         batch: list[Segment] = []

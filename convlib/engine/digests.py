@@ -14,28 +14,41 @@ def range_digest(file: SourceFile, offset: int, size: int) -> str:
     return file.hash_range(xxh3_64(), offset, offset + size).hexdigest() if size else xxh3_64().hexdigest()
 
 
-class LeafDigest:
-    def __init__(self, leaf: Stored) -> None:
-        self._leaf = leaf
-        self._hasher = xxh3_64()
-        self._hashed = 0
-        self._lock = Lock()
+class InputDigests:
+    """For the leaves of some segments. Only those being read have a hasher, since a piece may have 100,000."""
 
-    def offer(self, box: Box, values: np.ndarray) -> None:
+    def __init__(self) -> None:
+        self._finished: dict[Stored, str] = {}
+        self._under_way: dict[Stored, _Progress] = {}
+
+    def offer(self, leaf: Stored, box: Box, values: np.ndarray) -> None:
         """Take in a tile if it holds the bytes that come next."""
-        first, last = self._leaf.span(box)
-        with self._lock:
-            if first <= self._hashed < last and last - first == values.nbytes:
-                self._hasher.update(raw_bytes(values)[self._hashed - first :])
-                self._hashed = last
+        first, last = leaf.span(box)
+        if last - first != values.nbytes or leaf in self._finished:
+            return
+        progress = self._under_way.get(leaf) or self._under_way.setdefault(leaf, _Progress())
+        with progress.lock:
+            if first <= progress.hashed < last:
+                progress.hasher.update(raw_bytes(values)[progress.hashed - first :])
+                progress.hashed = last
+                if last == leaf.nbytes:
+                    self._finished[leaf] = progress.hasher.hexdigest()
+                    self._under_way.pop(leaf, None)
 
-    def finish(self) -> str | None:
-        """Read what no tile offered in order, unless that is a download."""
-        leaf = self._leaf
-        with self._lock:
-            if self._hashed < leaf.nbytes:
+    def finish(self, leaf: Stored) -> str | None:
+        """Once no tile is left, read what none offered in order, unless that is a download."""
+        if leaf not in self._finished:
+            progress = self._under_way.pop(leaf, None) or _Progress()
+            if progress.hashed < leaf.nbytes:
                 if not leaf.file.at_hand:
                     return None
-                leaf.file.hash_range(self._hasher, leaf.offset + self._hashed, leaf.offset + leaf.nbytes)
-                self._hashed = leaf.nbytes
-            return self._hasher.hexdigest()
+                leaf.file.hash_range(progress.hasher, leaf.offset + progress.hashed, leaf.offset + leaf.nbytes)
+            self._finished[leaf] = progress.hasher.hexdigest()
+        return self._finished[leaf]
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self.hasher = xxh3_64()
+        self.hashed = 0
+        self.lock = Lock()

@@ -1,6 +1,6 @@
 """Grouping the segments that come from one weight, and choosing their tiles. A tile of a group is read once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from convlib.engine.memory import too_large
@@ -9,6 +9,7 @@ from convlib.errors import ConvlibError
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import Cast, Marked
 from convlib.tensor.encoding import Encoded, Part
+from convlib.tensor.stored import Stored
 from convlib.tensor.tiling import Tiling, tiling
 
 
@@ -23,7 +24,7 @@ class Group:
         return too_large(f"{self.segments[0].name} cannot be computed in smaller tiles", size)
 
 
-def group_segments(segments: Sequence[Segment], budget: int) -> list[Group]:
+def group_segments(segments: Sequence[Segment], budget: int) -> Iterator[Group]:
     """Every segment that has any bytes, in tiles that fit the budget."""
     together: dict[Hashable, list[Segment]] = {}
     for segment in segments:
@@ -31,19 +32,32 @@ def group_segments(segments: Sequence[Segment], budget: int) -> list[Group]:
         if tensor.size:
             weight = origin(tensor)
             together.setdefault((weight.formula, weight.leaves, tensor.shape[:-1]), []).append(segment)
-    return [_fit(members, budget) for members in together.values()]
+    return (_fit(members, budget) for members in together.values())
 
 
 def share_equal_tensors(segments: Sequence[Segment]) -> Sequence[Segment]:
     """Give segments of equal value one tensor, so that a tile computes it once for all the variants that hold it."""
     if len({segment.file for segment in segments}) < 2:
         return segments
-    first: dict[Hashable, Tensor] = {}
+    distinct: dict[Hashable, list[Tensor]] = {}
     shared = []
     for segment in segments:
-        value = segment.tensor.formula, *((leaf.file.address, leaf.offset) for leaf in segment.tensor.leaves)
-        shared.append(replace(segment, tensor=first.setdefault(value, segment.tensor)))
+        tensor = segment.tensor
+        # The first leaf narrows the search. A key of them all would take more memory than the plan.
+        alike = distinct.setdefault((tensor.formula, *map(_address, tensor.leaves[:1])), [])
+        equal = next((other for other in alike if _same_leaves(other, tensor)), None)
+        if equal is None:
+            alike.append(tensor)
+        shared.append(segment if equal is None else replace(segment, tensor=equal))
     return shared
+
+
+def _address(leaf: Stored) -> Hashable:
+    return leaf.file.address, leaf.offset
+
+
+def _same_leaves(first: Tensor, second: Tensor) -> bool:
+    return first.leaves == second.leaves or list(map(_address, first.leaves)) == list(map(_address, second.leaves))
 
 
 def origin(tensor: Tensor) -> Tensor:

@@ -4,13 +4,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from threading import Condition, Event, Lock, Semaphore, Thread
 
 import numpy as np
 from xxhash import xxh3_64
 
-from convlib.engine.digests import LeafDigest
+from convlib.engine.digests import InputDigests
 from convlib.engine.executor import Digests
 from convlib.engine.groups import Group, group_segments, share_equal_tensors
 from convlib.engine.memory import MIB, MemoryPool, tile_budget, too_large
@@ -18,12 +19,15 @@ from convlib.engine.pages import flush
 from convlib.engine.segments import Segment
 from convlib.errors import BadValues, Cancelled
 from convlib.steps import Computation
-from convlib.tensor.base import Box, Tensor, Tile, raw_bytes
+from convlib.tensor.base import Box, Tile, raw_bytes
 from convlib.tensor.finite import check_finite
 from convlib.tensor.stored import Stored
 
 # Flushing as we go keeps the disk busy during the arithmetic, and leaves little for a stop to wait on.
 FLUSH_BYTES = 48 * MIB
+# Each takes a few KiB, and a file may hold 100,000 tensors.
+STREAMS_AT_ONCE = 2048
+EMPTY_DIGEST = xxh3_64().hexdigest()
 
 
 def usable_cores() -> int:
@@ -41,28 +45,24 @@ def step_memory(step: Computation, budget: int) -> int:
 class _Order:
     """The state of one call of `run`."""
 
-    def __init__(
-        self, segments: Sequence[Segment], descriptors: dict[Path, int], advance: Callable[[int], None]
-    ) -> None:
+    def __init__(self, descriptors: dict[Path, int], advance: Callable[[int], None]) -> None:
         self.descriptors = descriptors
         self.advance = advance
-        self.hashers = {id(segment): xxh3_64() for segment in segments}
-        # A tensor that is copied as it lies has the digest of its copy.
-        self.leaves: dict[Tensor, LeafDigest] = {
-            leaf: LeafDigest(leaf)
-            for segment in segments
-            for leaf in segment.tensor.leaves
-            if leaf is not segment.tensor
-        }
+        self.outputs: dict[Segment, str] = {}
+        """The digest of each segment that is finished."""
+        self.inputs = InputDigests()
         self.open_streams = 0
         self.unflushed = 0
         self.error: BaseException | None = None
         self.attention = Event()
 
     def digests(self, segment: Segment) -> Digests:
-        digest = self.hashers[id(segment)].hexdigest()
-        inputs = (digest if leaf is segment.tensor else self.leaves[leaf].finish() for leaf in segment.tensor.leaves)
-        return Digests(digest, tuple(inputs))
+        tensor = segment.tensor
+        output = self.outputs.get(segment, EMPTY_DIGEST)
+        # A tensor that is copied as it lies has the digest of its copy.
+        return Digests(
+            output, (output,) if isinstance(tensor, Stored) else tuple(map(self.inputs.finish, tensor.leaves))
+        )
 
 
 class _Stream:
@@ -77,12 +77,22 @@ class _Stream:
         self._hashed = 0
         self._turn = Condition()
         self._offsets = [segment.offset for segment in group.segments]
+        self._hashers = [xxh3_64() for _ in group.segments]
+        self._only_copies = all(isinstance(segment.tensor, Stored) for segment in group.segments)
 
     def reserve(self, cancelled: Event) -> None:
         """Announce the reads, so that a streamed source is fetched ahead of them."""
         scratch = self.group.segments[0].file.parent
-        for leaf in dict.fromkeys(leaf for segment in self.group.segments for leaf in segment.tensor.leaves):
-            self.reserved.enter_context(leaf.file.reserve(leaf.offset, leaf.nbytes, scratch, cancelled))
+        leaves = dict.fromkeys(leaf for segment in self.group.segments for leaf in segment.tensor.leaves)
+        remote = {file for file in {leaf.file for leaf in leaves} if not file.at_hand}
+        for leaf in leaves if remote else ():
+            if leaf.file in remote:
+                self.reserved.enter_context(leaf.file.reserve(leaf.offset, leaf.nbytes, scratch, cancelled))
+
+    def close(self) -> None:
+        self.reserved.close()
+        for segment, hasher in zip(self.group.segments, self._hashers, strict=True):
+            self.order.outputs[segment] = hasher.hexdigest()
 
     def work(self, number: int, boxes: Sequence[Box], arena: np.ndarray | None) -> int:
         """Compute and write one tile. Returns its bytes."""
@@ -124,11 +134,11 @@ class _Stream:
             raise error.about(segment.name) from None
 
     def _hash(self, tile: Tile, results: list[memoryview]) -> list[int]:
-        for (tensor, box), values in tile.results.items():
-            if digest := self.order.leaves.get(tensor):
-                digest.offer(box, values)
-        for segment, data in zip(self.group.segments, results, strict=True):
-            self.order.hashers[id(segment)].update(data)
+        for (tensor, box), values in () if self._only_copies else tile.results.items():
+            if isinstance(tensor, Stored):
+                self.order.inputs.offer(tensor, box, values)
+        for hasher, data in zip(self._hashers, results, strict=True):
+            hasher.update(data)
         offsets = self._offsets
         self._offsets = [offset + len(data) for offset, data in zip(offsets, results, strict=True)]
         return offsets
@@ -156,7 +166,7 @@ class LocalExecutor:
         self._waiting: deque[_Stream] = deque()
         self._started: deque[_Stream] = deque()
         self._changed = Condition()
-        # Tiles get memory in the order that they were taken. Else one could hold what its forerunner boxes.
+        # Tiles get memory in the order that they were taken. Else one could hold what its forerunner needs.
         self._admission = Lock()
         self._closed = False
 
@@ -167,15 +177,10 @@ class LocalExecutor:
             for file in {segment.file for segment in segments}:
                 descriptors[file] = os.open(file, os.O_WRONLY)
                 opened.callback(os.close, descriptors[file])
-            order = _Order(segments, descriptors, advance)
-            streams = [_Stream(group, order) for group in group_segments(segments, self._budget)]
-            for stream in streams:
-                opened.enter_context(stream.reserved)
-                stream.reserve(self.cancelled)
-            self._submit(order, streams)
-            self._flush_until_done(order)
-        if order.error:
-            raise order.error
+            order = _Order(descriptors, advance)
+            groups = group_segments(segments, self._budget)
+            while streams := [_Stream(group, order) for group in islice(groups, STREAMS_AT_ONCE)]:
+                self._run_streams(order, streams)
         return [order.digests(segment) for segment in segments]
 
     def compute(self, step: Computation) -> bytes:
@@ -197,6 +202,16 @@ class LocalExecutor:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+
+    def _run_streams(self, order: _Order, streams: list[_Stream]) -> None:
+        with ExitStack() as reserved:
+            for stream in streams:
+                reserved.enter_context(stream.reserved)
+                stream.reserve(self.cancelled)
+            self._submit(order, streams)
+            self._flush_until_done(order)
+        if order.error:
+            raise order.error
 
     def _submit(self, order: _Order, streams: list[_Stream]) -> None:
         with self._changed:
@@ -225,9 +240,7 @@ class LocalExecutor:
 
     def _serve(self) -> None:
         stream = None
-        while True:
-            if not self._await_work():
-                return
+        while self._await_work():
             with ExitStack() as held:
                 with self._admission:
                     if (taken := self._take(stream)) is None:
@@ -263,7 +276,8 @@ class LocalExecutor:
                     return None
             if self.cancelled.is_set():
                 stream.order.error = stream.order.error or Cancelled()
-            boxes, stream.upcoming = stream.upcoming, None if stream.order.error else next(stream.tiles, None)
+            boxes = stream.upcoming
+            stream.upcoming = None if stream.order.error else next(stream.tiles, None)
             if stream.upcoming is None:
                 self._started.remove(stream)
             stream.taken += 1
@@ -285,7 +299,7 @@ class LocalExecutor:
             stream.finished += 1
             order.unflushed += size
             if stream.upcoming is None and stream.finished == stream.taken:
-                stream.reserved.close()
+                stream.close()
                 order.open_streams -= 1
             if not order.open_streams or order.unflushed >= FLUSH_BYTES:
                 order.attention.set()

@@ -86,7 +86,11 @@ def draft(path: Path, receipt: Receipt) -> Path:
     body = msgspec.json.encode(receipt)
     path.parent.mkdir(parents=True, exist_ok=True)
     drafted = path.with_suffix(".draft")
-    drafted.write_bytes(msgspec.json.encode(_Envelope(FORMAT, xxh3_64_hexdigest(body), Raw(body))))
+    # In parts, since the body may take many megabytes.
+    with drafted.open("wb") as file:
+        file.writelines(
+            (b'{"format":%d,"checksum":"%b","receipt":' % (FORMAT, xxh3_64_hexdigest(body).encode()), body, b"}")
+        )
     return drafted
 
 

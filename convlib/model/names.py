@@ -35,6 +35,18 @@ def in_layer(name: str) -> InLayer | None:
     return InLayer(int(match[1]), match[2]) if match else None
 
 
+def expert_stacks(names: Iterable[str]) -> dict[tuple[str, str], list[str]]:
+    """The names of experts 0, 1, 2... that are stored one by one, by what comes before and after the number."""
+    numbered: dict[tuple[str, str], dict[str, str]] = {}
+    for name in names:
+        before, found, rest = name.partition(".experts.")
+        number, dot, after = rest.partition(".")
+        if dot:
+            numbered.setdefault((before + found, dot + after), {})[number] = name
+    ordered = {around: [members.get(str(at), "") for at in range(len(members))] for around, members in numbered.items()}
+    return {around: members for around, members in ordered.items() if all(members)}
+
+
 def in_other_tower(name: str) -> bool:
     return OTHER_TOWERS.search(name) is not None
 

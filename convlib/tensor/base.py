@@ -9,14 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from convlib.kernels.native import WORTH_A_KERNEL, native
 from convlib.tensor.dtypes import ITEM_SIZES, numpy_dtype
-from convlib.tensor.formula import Node, formula_of, inputs_of
+from convlib.tensor.formula import Node, formula_of, inputs_of, remembered_property
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
@@ -39,7 +38,7 @@ def cut(array: np.ndarray, box: Box) -> np.ndarray:
     return array[index]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Tensor(Node):
     """Subclasses are frozen dataclasses. Every field enters the formula, and every tensor among them is an input."""
 
@@ -74,23 +73,25 @@ class Tensor(Node):
         """How many weights the tensor stands for: more than its size when it is packed."""
         return self.size
 
-    @cached_property
+    @remembered_property
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(inputs_of(self))
 
-    @cached_property
+    @remembered_property
     def tile_elements(self) -> int:
         """How many weights a tile should stand for. Operations that waste work on small tiles ask for more."""
         return max((tensor.tile_elements for tensor in self.inputs), default=TILE_ELEMENTS)
 
-    @cached_property
+    @remembered_property
     def formula(self) -> str:
         """A digest of the operations and their settings. With the bytes of `leaves`, it decides the value."""
         return formula_of(self)
 
-    @cached_property
+    @remembered_property
     def leaves(self) -> tuple[Any, ...]:
         """The `Stored` tensors under this one, in the order that the formula uses them."""
+        if len(self.inputs) == 1:
+            return self.inputs[0].leaves
         return tuple(leaf for tensor in self.inputs for leaf in tensor.leaves)
 
     def __repr__(self) -> str:

@@ -1,11 +1,12 @@
 """What decides the value of a Tensor or a Step: every field, and the tensors anywhere among them."""
 
 import dataclasses
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cache
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -16,16 +17,36 @@ from convlib.errors import ConvlibError
 UNTRACKED = {"convlib.tracked": False}
 """The metadata of a field that has no bearing on the value."""
 
+T = TypeVar("T")
+
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
 
 
 class Node:
     """A frozen dataclass whose repr stands for its value in the formulas of others."""
 
+    # A plan may hold a million nodes, so what they remember takes no dictionary.
+    __slots__ = ("__weakref__", "_formula", "_inputs", "_leaves", "_tile_elements")
+
+
+def remembered_property(compute: Callable[[Any], T]) -> T:
+    """As functools.cached_property, in one of Node's slots."""
+    slot = vars(Node)[f"_{compute.__name__}"]
+
+    def get(node: Node) -> T:
+        try:
+            return slot.__get__(node)
+        except AttributeError:
+            value = compute(node)
+            slot.__set__(node, value)
+            return value
+
+    return cast(T, property(get, doc=compute.__doc__))
+
 
 def formula_of(node: Any) -> str:
-    values = [_spelt(getattr(node, name), node) for name in tracked_fields(type(node))]
-    return xxh3_64_hexdigest(repr((type(node).__name__, node.version, values)).encode())
+    values = [_spelt(getattr(node, name), node) for name in tracked_fields(node.__class__)]
+    return sys.intern(xxh3_64_hexdigest(repr((type(node).__name__, node.version, values)).encode()))
 
 
 def inputs_of(value: Any) -> list[Any]:

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -65,25 +65,30 @@ def transpose(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     return Transpose(tuple(tensor.shape[axis] for axis in axes), tensor.dtype, tensor, axes)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Reshape(Tensor):
+    """A stack of experts has one for each, so it keeps nothing that its source can tell."""
+
     source: Tensor
 
     @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return (self.source,)
+
+    @property
+    def leaves(self) -> tuple[Any, ...]:
+        return self.source.leaves
+
+    @property
     def _only_adds_an_axis(self) -> bool:
-        """As for each of thousands of stacked experts, which makes it worth a short way."""
         return self.shape == (1, *self.source.shape)
 
     def working_bytes(self, box: Box) -> int:
-        return 0 if self._only_adds_an_axis else super().working_bytes(box)
-
-    @cached_property
-    def _runs(self) -> list[tuple[slice, slice]]:
-        return list(_equal_runs(self.source.shape, self.shape))
+        return 0 if self._only_adds_an_axis else Tensor.working_bytes(self, box)
 
     def _cover(self, box: Box) -> Iterator[tuple[Box, int, int, Box]]:
         """For each run: the source's box, the flat range of it to keep, and the new axes' box of which that is all."""
-        for old, new in self._runs:
+        for old, new in _equal_runs(self.source.shape, self.shape):
             outer, first, last = _enclose(self.shape[new], *_flat_range(self.shape[new], box[new]))
             inner, start, _ = _enclose(self.source.shape[old], first, last)
             yield inner, first - start, last - start, outer
@@ -107,15 +112,18 @@ class Reshape(Tensor):
         return cut(kept, tuple((low - at, high - at) for (low, high), (at, _) in zip(box, outer, strict=True)))
 
 
-def _equal_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+@lru_cache(maxsize=256)
+def _equal_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     """Pair off the shortest runs of axes that hold equally many elements."""
+    runs = []
     i = j = 0
     while i < len(old) or j < len(new):
         p, q = min(i + 1, len(old)), min(j + 1, len(new))
         while (difference := math.prod(old[i:p]) - math.prod(new[j:q])) != 0:
             p, q = (p + 1, q) if difference < 0 else (p, q + 1)
-        yield slice(i, p), slice(j, q)
+        runs.append((slice(i, p), slice(j, q)))
         i, j = p, q
+    return runs
 
 
 def _flat_range(shape: Shape, box: Box) -> tuple[int, int]:
@@ -144,6 +152,10 @@ def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     shape = tuple(tensor.size // known if length == -1 else length for length in shape)
     if math.prod(shape) != tensor.size:
         raise ConvlibError(f"A tensor of shape {list(tensor.shape)} cannot take the shape {list(shape)}.")
+    return _reshaped(tensor, shape)
+
+
+def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
     source = tensor.source if isinstance(tensor, Reshape) else tensor
     return source if source.shape == shape else Reshape(shape, tensor.dtype, source)
 
@@ -154,8 +166,11 @@ class Concatenate(Tensor):
     axis: int
 
     @cached_property
-    def _starts(self) -> list[int]:
-        return list(accumulate((part.shape[self.axis] for part in self.parts), initial=0))
+    def _starts(self) -> Sequence[int]:
+        lengths = [part.shape[self.axis] for part in self.parts]
+        if len(set(lengths)) == 1 and lengths[0]:
+            return range(0, self.shape[self.axis] + 1, lengths[0])
+        return list(accumulate(lengths, initial=0))
 
     def needs(self, box: Box) -> Needs:
         low, high = box[self.axis]
@@ -191,7 +206,8 @@ def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def stack(parts: Sequence[Tensor]) -> Tensor:
     """Join along a new first axis."""
-    return concatenate([reshape(part, (1, *part.shape)) for part in parts])
+    shapes = {part.shape: (1, *part.shape) for part in parts}
+    return concatenate([_reshaped(part, shapes[part.shape]) for part in parts])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from convlib.files import SourceFile
-from convlib.tensor.base import Box, Tensor, Tile, copy_into, cut, extent, raw_bytes
+from convlib.tensor.base import Box, Shape, Tensor, Tile, copy_into, cut, extent, raw_bytes
 from convlib.tensor.dtypes import ITEM_SIZES, SHORT_NAMES, numpy_dtype
 
 # Reading through a gap this long costs about as much as another system call.
@@ -18,7 +18,7 @@ WORTH_SKIPPING = 32 << 10
 SPAN_BYTES = 1 << 20
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Stored(Tensor):
     """A tensor in C order at an offset of a file."""
 
@@ -26,10 +26,10 @@ class Stored(Tensor):
     offset: int
     name: str
 
-    @cached_property
+    @property
     def formula(self) -> str:
         # Where the bytes lie is left out, so a resharded source rebuilds nothing.
-        return xxh3_64_hexdigest(repr((self.shape, self.dtype)).encode())
+        return _formula(self.shape, self.dtype)
 
     @property
     def leaves(self) -> tuple[Any, ...]:
@@ -44,9 +44,9 @@ class Stored(Tensor):
         """While this stays the same, so do the bytes. None when only reading them can tell."""
         return self.file.identity and f"{self.file.identity}@{self.offset}"
 
-    @cached_property
+    @property
     def strides(self) -> tuple[int, ...]:
-        return tuple(math.prod(self.shape[axis + 1 :]) * ITEM_SIZES[self.dtype] for axis in range(len(self.shape)))
+        return _strides(self.shape, self.dtype)
 
     def span(self, box: Box) -> tuple[int, int]:
         """From the box's first byte to just past its last, counted from the start of the tensor."""
@@ -56,7 +56,7 @@ class Stored(Tensor):
         return first, last
 
     def working_bytes(self, box: Box) -> int:
-        size, (first, last) = super().working_bytes(box), self.span(box)
+        size, (first, last) = Tensor.working_bytes(self, box), self.span(box)
         return size if last - first == size else size + min(SPAN_BYTES, self.nbytes)
 
     def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
@@ -91,6 +91,16 @@ class Stored(Tensor):
             end = min(at + slabs, stop)
             part = result[(*[slice(None)] * axis, slice(at - start, end - start))]
             self._fill(part, (*box[:axis], (at, end), *box[axis + 1 :]), tile, spare)
+
+
+@lru_cache(maxsize=1024)
+def _formula(shape: Shape, dtype: str) -> str:
+    return xxh3_64_hexdigest(repr((shape, dtype)).encode())
+
+
+@lru_cache(maxsize=1024)
+def _strides(shape: Shape, dtype: str) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * ITEM_SIZES[dtype] for axis in range(len(shape)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,8 @@
-"""Recording a function of arrays as a list of steps. The one user of MLX's experimental export API.
+"""Recording a function of arrays as a list of operations. The one user of MLX's experimental export API.
 
-A step is [operation, dtype, shape, indexes of earlier steps, arguments]. An output that needs a primitive which convlib
-cannot tile becomes a single `whole` step, with a program for MLX that takes just its own sources.
+An operation is [name, dtype, shape, inputs, arguments]. An input is the index of an earlier operation, or `~n` for the
+nth source. An output that needs a primitive which convlib cannot tile becomes a single `whole` operation, with a
+program for MLX that takes just its own sources.
 """
 
 import hashlib
@@ -20,6 +21,7 @@ Arrays = Mapping[str, mx.array]
 Function = Callable[[Arrays], Arrays]
 Operation = tuple[str, Sequence[int], Sequence[Any]]
 
+SOURCE: Operation = ("source", (), ())
 MLX_VERSION: str = vars(mx)["__version__"]
 FLOATS = ("bfloat16", "float16", "float32")
 RESHAPES = ("Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze", "Full", "Copy", "StopGradient")
@@ -37,8 +39,8 @@ class Node(NamedTuple):
     """Which of the primitive's results this is."""
 
 
-def record(function: Function, sources: Arrays, scratch: Path) -> tuple[list[Any], dict[str, int]]:
-    """The steps, and the step that gives each output."""
+def record(function: Function, sources: Arrays, scratch: Path) -> dict[str, Any]:
+    """The operations, the one that gives each output, and the sources that no output needs."""
     nodes, outputs = _export(function, sources)
     operations: list[Operation | None] = []
     for node in nodes:
@@ -56,11 +58,34 @@ def record(function: Function, sources: Arrays, scratch: Path) -> tuple[list[Any
             programs[digest] = _program(function, sources, [nodes[i].arguments[0] for i in inputs], name, scratch)
         elements = sum(math.prod(nodes[index].shape) for index in ancestry)
         operations[output] = "whole", inputs, [programs[digest], digest, elements]
-    steps = [
-        operation and [operation[0], node.dtype, node.shape, *operation[1:]]
-        for node, operation in zip(nodes, operations, strict=True)
-    ]
-    return steps, outputs
+    return _compacted(nodes, operations, outputs, list(sources))
+
+
+def _compacted(
+    nodes: Sequence[Node], operations: Sequence[Operation | None], outputs: Mapping[str, int], sources: Sequence[str]
+) -> dict[str, Any]:
+    """Only what the outputs need. The sources are the first nodes."""
+    needed = bytearray(len(nodes))
+    for index in outputs.values():
+        needed[index] = True
+    for index in reversed(range(len(sources), len(nodes))):
+        if needed[index] and (operation := operations[index]):
+            for earlier in operation[1]:
+                needed[earlier] = True
+    places: dict[int, int] = {}
+    listed = []
+    for index in range(len(sources), len(nodes)):
+        if needed[index] and (operation := operations[index]):
+            name, inputs, arguments = operation
+            places[index] = len(listed)
+            listed.append(
+                [name, nodes[index].dtype, nodes[index].shape, [places.get(i, ~i) for i in inputs], arguments]
+            )
+    return {
+        "operations": listed,
+        "outputs": {name: places.get(index, ~index) for name, index in outputs.items()},
+        "unused": [name for index, name in enumerate(sources) if not needed[index]],
+    }
 
 
 def _type_name(dtype: mx.Dtype) -> str:
@@ -107,8 +132,10 @@ def _tiled(node: Node, nodes: Sequence[Node]) -> Operation | None:
     """The node in convlib's operations, if it has one."""
     primitive, inputs, arguments = node.primitive, node.inputs, node.arguments
     floating = all(each.dtype in FLOATS for each in (node, *(nodes[index] for index in inputs)))
-    if primitive in ("Source", "Constant"):
-        return primitive.lower(), (), arguments[:1]
+    if primitive == "Source":
+        return SOURCE
+    if primitive == "Constant":
+        return "constant", (), arguments[:1]
     if primitive in RESHAPES:
         return "reshape", inputs, ()
     if primitive in PLAIN:

@@ -1,7 +1,7 @@
 """Answering one request: run a loader on stand-ins for the weights, and record what it does to them."""
 
 import json
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,6 +16,7 @@ from convlib.tracer.graph import MLX_VERSION, Arrays, record
 from convlib.tracer.imports import StandInUsed, imported_files
 from convlib.tracer.loaders import LOADERS, Loader
 from convlib.tracer.modules import check_fit, survey
+from convlib.tracer.stacks import Stack, on_stacks
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
@@ -61,8 +62,9 @@ def _patch_mlx() -> None:
 
 
 def _trace(loader: Loader, request: dict[str, Any]) -> dict[str, Any]:
-    zeros = cache(lambda shape, dtype: mx.zeros(shape, mlx_type(dtype)))
-    sources = {name: zeros(tuple(shape), dtype) for name, (shape, dtype) in request.pop("tensors").items()}
+    kinds = [mx.zeros(shape, mlx_type(dtype)) for shape, dtype in request["kinds"]]
+    sources = {name: kinds[kind] for name, kind in request["tensors"].items()}
+    stacks = [Stack(*each) for each in request["stacks"]]
     facts: dict[str, Any] = {"mlx": MLX_VERSION, "dtype": str(loader.stated_dtype(request["config"]))}
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -78,5 +80,17 @@ def _trace(loader: Loader, request: dict[str, Any]) -> dict[str, Any]:
             facts.update(survey(model, loader, request["preset"], request["settings"]))
             return loaded
 
-        steps, outputs = record(parameters, sources, folder)
-    return {**facts, "steps": steps, "outputs": outputs}
+        if stacks:
+            with suppress(Exception):
+                return _with_members(record(on_stacks(parameters, stacks), sources, folder), stacks) | facts
+        for stack in stacks:
+            sources |= dict.fromkeys(stack.members, sources.pop(stack.name)[0])
+        return record(parameters, dict(sorted(sources.items())), folder) | facts
+
+
+def _with_members(recorded: dict[str, Any], stacks: list[Stack]) -> dict[str, Any]:
+    by_name = {stack.name: stack for stack in stacks}
+    unused = [
+        member for name in recorded["unused"] for member in (by_name[name].members if name in by_name else [name])
+    ]
+    return recorded | {"stacks": stacks, "unused": unused}

@@ -67,12 +67,13 @@ def test_variants_and_their_digests_come_from_one_read(tmp_path, monkeypatch):
 def test_tiles_shrink_to_the_budget_and_one_that_cannot_is_refused(tmp_path):
     leaf = stored(tmp_path / "source", np.zeros((512, 1024), np.float32))
     writes = [Segment(tmp_path, 0, "wide", part) for part in encode(leaf, mlx_encoding(bits=4))]
-    assert group_segments(writes, MIB)[0].tiling.memory <= MIB < group_segments(writes, 64 * MIB)[0].tiling.memory
+    (small,), (large,) = group_segments(writes, MIB), group_segments(writes, 64 * MIB)
+    assert small.tiling.memory <= MIB < large.tiling.memory
     with pytest.raises(ConvlibError, match="wide cannot be computed in smaller tiles"):
-        group_segments(writes, 1000)
+        next(group_segments(writes, 1000))
 
 
-def test_the_gate_holds_a_tile_back_until_there_is_room():
+def test_the_pool_holds_a_tile_back_until_there_is_room():
     gate, entered = MemoryPool(100), threading.Event()
 
     def second():

@@ -8,8 +8,10 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
+from convlib.engine import receipts
+
 COMMITS = [(os, name) for name in ("replace", "rename", "unlink", "fsync", "truncate", "pwrite")]
-NEED_ROOM = [(os, "pwrite"), (os, "fsync"), (Path, "write_bytes"), (Path, "touch")]
+NEED_ROOM = [(os, "pwrite"), (os, "fsync"), (Path, "write_bytes"), (receipts, "draft"), (Path, "touch")]
 
 
 @contextlib.contextmanager

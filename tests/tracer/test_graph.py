@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from convlib.tasks.targets.mlx.steps import replay, unused
-from convlib.tasks.targets.mlx.tracing import Step
+from convlib.tasks.targets.mlx.replaying import replay
+from convlib.tasks.targets.mlx.tracing import Operation
 from convlib.tensor.base import cut
 from convlib.tensor.stored import constant
 from convlib.tensor.tiling import boxes
@@ -23,6 +23,7 @@ SHAPES = {"a": (6, 4, 8), "b": (6, 4, 8), "row": (8,)}
 TILED = {
     "itself": lambda a, b, row: a,
     "stack": lambda a, b, row: mx.stack([a, b, a], axis=1),
+    "experts": lambda a, b, row: mx.stack([b, a, b]),
     "fuse": lambda a, b, row: mx.concatenate([a, b[..., :3]], axis=-1),
     "split": lambda a, b, row: mx.split(a, [1, 3], axis=-2)[1],
     "interleaved": lambda a, b, row: a[1:, ::2, 1::3],
@@ -57,10 +58,10 @@ def replayed(functions, weights, folder):
     arrays = {
         name: mx.array(weight.astype(np.float32)).astype(TYPES[weight.dtype.type]) for name, weight in weights.items()
     }
-    steps, outputs = record(function, {name: mx.zeros_like(array) for name, array in arrays.items()}, folder)
-    steps = msgspec.json.decode(json.dumps(steps), type=list[Step | None])
-    tensors = replay(steps, outputs, {name: constant(weight) for name, weight in weights.items()})
-    return tensors, function(arrays), unused(steps, outputs)
+    recorded = record(function, {name: mx.zeros_like(arrays[name]) for name in sorted(arrays)}, folder)
+    operations = msgspec.json.decode(json.dumps(recorded["operations"]), type=list[Operation])
+    tensors = replay(operations, recorded["outputs"], {name: constant(weight) for name, weight in weights.items()})
+    return tensors, function(arrays), recorded["unused"]
 
 
 TYPES = {BF16: mx.bfloat16, np.float16: mx.float16, np.float32: mx.float32}

@@ -7,7 +7,7 @@ from typing import Any
 from convlib.errors import ConvlibError
 from convlib.model.config import Config
 from convlib.passes.quantize.mlx import Advice, Settings, settings_of
-from convlib.tasks.targets.mlx.steps import replay, unused
+from convlib.tasks.targets.mlx.replaying import replay, with_stacks
 from convlib.tasks.targets.mlx.tracing import trace
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast_floats
@@ -43,7 +43,7 @@ def load(
     chosen, traced = trace(config, tensors, loader, preset)
     if traced.wants_settings:
         chosen, traced = trace(config, tensors, loader, preset, asked)
-    loaded = replay(traced.steps, traced.outputs, tensors)
+    loaded = replay(traced.operations, traced.outputs, with_stacks(tensors, traced.stacks))
     target = SHORT_NAMES.get(dtype or traced.dtype, "")
     if target in FLOATS:
         kept = set(traced.uncast)
@@ -58,7 +58,7 @@ def load(
         if preset and isinstance(advice, dict):
             advice = advice | {"group_size": asked["group_size"]}
         modules[path] = _advised(advice, weight.shape[-1], asked)
-    return Loaded(chosen, loaded, modules, traced.unusual, unused(traced.steps, traced.outputs), traced.mlx)
+    return Loaded(chosen, loaded, modules, traced.unusual, traced.unused, traced.mlx)
 
 
 def _advised(advice: bool | dict[str, Any], columns: int, asked: Settings) -> Advice:

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from xxhash import xxh3_128_hexdigest
 
 from convlib.cache import recall, remember
 from convlib.errors import ConvlibError, some
 from convlib.files import stamp
 from convlib.model.config import Config, setting, text_config
-from convlib.tensor.base import Tensor
+from convlib.model.names import expert_stacks
+from convlib.tensor.base import Shape, Tensor
 from convlib.tensor.dtypes import LONG_NAMES
 
 PACKAGES = {"mlx-lm": "mlx_lm", "mlx-vlm": "mlx_vlm"}
@@ -26,19 +28,21 @@ OTHER_MEDIA = ("vision_config", "audio_config")
 TIME_LIMIT = 300
 
 
-class Step(NamedTuple):
-    operation: str
+class Operation(NamedTuple):
+    name: str
     dtype: str
     shape: tuple[int, ...]
     inputs: tuple[int, ...]
+    """The index of an earlier operation, or `~n` for the nth source in the order of their names."""
     arguments: list[Any]
 
 
 class Trace(Struct, frozen=True):
-    steps: list[Step | None]
-    """None for what only a `whole` step uses."""
+    operations: list[Operation]
     outputs: dict[str, int]
-    """The step of each of the loaded model's parameters."""
+    """The operation or source that gives each of the loaded model's parameters."""
+    unused: list[str]
+    """The sources that the loader drops."""
     advice: dict[str, bool | dict[str, Any]]
     """For each module that can be quantized."""
     wants_settings: bool
@@ -50,6 +54,8 @@ class Trace(Struct, frozen=True):
     dtype: str
     """What the converter would cast to, if it is the name of a float type."""
     mlx: str
+    stacks: list[tuple[str, str, int]] = []
+    """The experts that are one source, named `BEFORE*AFTER`: the text around their number, and how many there are."""
 
 
 class _Reply(Struct):
@@ -82,11 +88,8 @@ def trace(
     if wanted[0] == "mlx-vlm" and "mlx-vlm" not in installed:
         raise ConvlibError(f"{architecture} needs mlx-vlm. {INSTALL_VLM}{text_alone}.")
     loaders = [name for name in wanted if name in installed]
-    headers = {name: (tensor.shape, LONG_NAMES[tensor.dtype]) for name, tensor in sorted(tensors.items())}
-    request = json.dumps(
-        {"config": config, "tensors": headers, "loaders": loaders, "preset": preset, "settings": settings}
-    )
-    key = (request, installed)
+    request = _request(tensors, config=config, loaders=loaders, preset=preset, settings=settings)
+    key = (xxh3_128_hexdigest(request), installed)
     reply = _recalled(key)
     if reply is None:
         text = _run_child(request, architecture)
@@ -101,6 +104,23 @@ def trace(
         knows = f"Neither {' nor '.join(loaders)} knows" if len(loaders) > 1 else f"{some(loaders)} does not know"
         raise ConvlibError(f"{knows} the architecture {architecture!r}. {remedy}.")
     return reply.loader, reply.trace
+
+
+def _request(tensors: Mapping[str, Tensor], **rest: Any) -> bytes:
+    """Each source's shape and type is the number of one of a few kinds. Experts that are alike are one source."""
+    sources = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    stacks = []
+    for (before, after), members in expert_stacks(tensors).items():
+        (shape, dtype), *others = {sources[name] for name in members}
+        if not others:
+            stacks.append((before, after, len(members)))
+            sources[f"{before}*{after}"] = (len(members), *shape), dtype
+            for name in members:
+                del sources[name]
+    kinds: dict[tuple[Shape, str], int] = {}
+    numbers = {name: kinds.setdefault(sources[name], len(kinds)) for name in sorted(sources)}
+    described = [(shape, LONG_NAMES[dtype]) for shape, dtype in kinds]
+    return json.dumps({**rest, "kinds": described, "tensors": numbers, "stacks": sorted(stacks)}).encode()
 
 
 def _recalled(key: object) -> _Reply | None:
@@ -139,7 +159,7 @@ def _installed() -> dict[str, str]:
     return {name: spec.origin for name, spec in specs.items() if spec and spec.origin}
 
 
-def _run_child(request: str, architecture: str) -> bytes:
+def _run_child(request: bytes, architecture: str) -> bytes:
     import subprocess
 
     # The kernels' loader takes 30 ms to import, and this process would only be waiting.
@@ -147,7 +167,7 @@ def _run_child(request: str, architecture: str) -> bytes:
     # -P keeps the working folder, which may be a model's with code in it, off the import path.
     command = [sys.executable, "-P", "-m", "convlib.tracer"]
     try:
-        child = subprocess.run(command, input=request.encode(), capture_output=True, timeout=TIME_LIMIT)
+        child = subprocess.run(command, input=request, capture_output=True, timeout=TIME_LIMIT)
     except subprocess.TimeoutExpired:
         raise ConvlibError(f"Building an empty {architecture} took {TIME_LIMIT} s. Check its config.json.") from None
     if child.returncode:

@@ -43,7 +43,7 @@ def test_one_trace_serves_every_variant_rule_and_set_of_weights(tmp_path, reques
     convert(tmp_path / "first", output=tmp_path / "{variant}", bits=[4, 8])
     convert(tmp_path / "second", output=tmp_path / "out", mode="mxfp8", rules=["lm_head=keep"])
     assert len(requests) == 1
-    assert str(tmp_path) not in requests[0]
+    assert str(tmp_path) not in requests[0].decode()
     make_llama(tmp_path / "first", vocab_size=384)
     convert(tmp_path / "first", output=tmp_path / "4bit", bits=4)
     assert len(requests) == 2
@@ -114,7 +114,7 @@ def test_every_architecture_imports_with_the_stand_ins():
 def test_the_child_imports_no_heavy_library(llama, tmp_path, requests, loader):
     convert(llama, output=tmp_path / "out", loader=loader)
     command = [sys.executable, "-X", "importtime", "-m", "convlib.tracer"]
-    child = subprocess.run(command, input=requests[0], capture_output=True, text=True, check=True)
+    child = subprocess.run(command, input=requests[0].decode(), capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in child.stderr.splitlines()}
     assert json.loads(child.stdout)["trace"] and "mlx.nn" in imported
     assert not imported & {"transformers.utils", "torch._C", "huggingface_hub.constants", "numba"}

@@ -1,0 +1,81 @@
+"""Turning the operations of a trace into lazy tensors."""
+
+from base64 import b64decode
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from convlib.tasks.targets.mlx.tracing import Operation
+from convlib.tensor.base import Tensor
+from convlib.tensor.cast import cast
+from convlib.tensor.dtypes import SHORT_NAMES
+from convlib.tensor.elementwise import arithmetic
+from convlib.tensor.layout import broadcast, concatenate, reinterpret, reshape, slice_axis, stack, transpose
+from convlib.tensor.stored import Constant
+from convlib.tensor.whole import Whole
+
+
+def with_stacks(tensors: Mapping[str, Tensor], stacks: Sequence[tuple[str, str, int]]) -> dict[str, Tensor]:
+    """The sources as the trace has them."""
+    sources = dict(tensors)
+    for before, after, count in stacks:
+        sources[f"{before}*{after}"] = stack([sources.pop(f"{before}{number}{after}") for number in range(count)])
+    return sources
+
+
+def replay(
+    operations: Sequence[Operation], outputs: Mapping[str, int], sources: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    in_order = [sources[name] for name in sorted(sources)]
+    results: list[Tensor] = []
+
+    def at(index: int) -> Tensor:
+        return results[index] if index >= 0 else in_order[~index]
+
+    for operation in operations:
+        tensor = _apply(operation, [at(index) for index in operation.inputs])
+        assert (tensor.shape, tensor.dtype) == (operation.shape, SHORT_NAMES[operation.dtype]), operation
+        results.append(tensor)
+    return {name: at(index) for name, index in outputs.items()}
+
+
+def _apply(operation: Operation, inputs: list[Tensor]) -> Tensor:
+    dtype = SHORT_NAMES[operation.dtype]
+    call: list[Any] = [operation.name, *operation.arguments]
+    match call:
+        case "constant", data:
+            return Constant(operation.shape, dtype, b64decode(data))
+        case ["reshape"]:
+            return reshape(inputs[0], operation.shape)
+        case "broadcast", _:
+            return broadcast(inputs[0], operation.shape)
+        case "transpose", axes:
+            return transpose(inputs[0], axes)
+        case "concatenate", axis:
+            return concatenate(inputs, axis)
+        case "slice", starts, strides, lengths:
+            return _sliced(inputs[0], starts, strides, lengths)
+        case "pad", axes, before, after:
+            return _padded(inputs[0], inputs[1], axes, before, after)
+        case "arithmetic", kind:
+            return arithmetic(kind, *inputs)
+        case ["cast"]:
+            return cast(inputs[0], dtype)
+        case ["view"]:
+            return reinterpret(inputs[0], dtype)
+        case "whole", program, digest, elements:
+            return Whole(operation.shape, dtype, tuple(inputs), program, digest, elements)
+    raise AssertionError(operation)
+
+
+def _sliced(tensor: Tensor, *bounds: Any) -> Tensor:
+    for axis, (start, stride, length) in enumerate(zip(*bounds, strict=True)):
+        tensor = slice_axis(tensor, axis, start, start + length * stride, stride)
+    return tensor
+
+
+def _padded(tensor: Tensor, value: Tensor, *widths: Any) -> Tensor:
+    for axis, before, after in zip(*widths, strict=True):
+        outer, inner = tensor.shape[:axis], tensor.shape[axis:][1:]
+        low, high = ([broadcast(value, (*outer, width, *inner))] if width else [] for width in (before, after))
+        tensor = concatenate([*low, tensor, *high], axis)
+    return tensor
