@@ -68,6 +68,8 @@ class Plan:
     """Patterns of files that a loader would take for part of this model, such as `*.safetensors`."""
     siblings: Sequence[str] = ()
     """Patterns of files that hold other variants whole, such as `*.gguf`. Unless claimed, those stay in the folder."""
+    may_join_source: bool = False
+    """Its files stand alone, so the folder may be, or hold, the source's. No file of the source is ever replaced."""
 
     def is_claimed(self, path: str) -> bool:
         return any(fnmatch(path, pattern) for pattern in self.claims)

@@ -71,6 +71,9 @@ class Job:
 
     def check(self, output: Output) -> None:
         """Raise what a build of this folder would refuse before writing."""
+        if output.plan.may_join_source and isinstance(self.planned, Planned):
+            touched = (output.folder / path for path in (*output.paths, *output.obsolete, *output.foreign))
+            guards.check_spared(touched, [*self.variant.input_paths, *self.planned.source_paths])
         self.claim.check(output)
         guards.refuse_foreign(output.folder, output.foreign, self.variant.settings.force)
         for step in output.plan.steps if output.reason() else ():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from convlib.cache import cache_folder
 from convlib.engine.output import Output, same_bytes
@@ -34,6 +35,8 @@ class Owner(Struct, frozen=True):
     files: list[str] = []
     results: list[str] = []
     """What its Steps left in the cache."""
+    others: list["Owner"] = []
+    """The builds whose files stayed beside its own."""
 
     def __str__(self) -> str:
         merged = "".join(f" with {adapter[-1]}" for adapter in self.adapters)
@@ -50,51 +53,49 @@ class Claim:
     published: Recipe | None
     """What conversion.json says, if it is all that there is, as in a download."""
 
-    @property
-    def same_recipe(self) -> bool:
-        return bool(self.earlier and _same(self.earlier.recipe, self.ours.recipe))
-
-    @property
-    def is_own(self) -> bool:
-        if not self.earlier:
-            return not self.published
-        return self.same_recipe or _same_model(self.earlier, self.ours)
-
     def may_stay(self, path: str) -> bool:
-        """Whether a file that holds a variant whole outlasts this build."""
-        if self.earlier and self.same_recipe and self.earlier.variant == self.variant.name:
-            return path not in self.earlier.files
-        return self.is_own
+        """Whether a file that holds a variant whole outlasts this build. A recipe drops only its own, renamed."""
+        owner = self._owner_of(path)
+        return not (owner and _same(owner.recipe, self.ours.recipe) and owner.variant == self.ours.variant)
 
     def check(self, output: Output) -> None:
         """Refuse to replace another model. A source that has only moved replaces nothing."""
-        at_stake = any(old.holds_weights or old.receipt.last for old in output.outgoing.values())
-        if at_stake and not self.is_own and self.published != output.recipe:
-            self._refuse()
+        for path, old in output.outgoing.items():
+            owner = self._owner_of(path)
+            if owner and (old.holds_weights or old.receipt.last) and not _is_earlier_self(owner, self.ours):
+                self._refuse(str(owner))
+        if self.published and self.published != output.recipe and (output.outgoing or output.siblings):
+            self._refuse_published(self.published)
 
     def check_built(self, output: Output) -> None:
         """conversion.json names no path, so a build that it describes is ours only if the weights come out the same."""
-        if self.is_own or self.earlier:
+        if not self.published:
             return
         new = {file.path: file.receipt() for file in output.files}
         for path, old in output.outgoing.items():
             if old.holds_weights and not (path in new and same_bytes(old.receipt, new[path])):
-                self._refuse()
+                self._refuse_published(self.published)
 
     def save(self, output: Output, results: Sequence[str]) -> None:
-        owner = msgspec.structs.replace(self.ours, files=[file.path for file in output.files], results=list(results))
-        save_state(output.folder, OWNER, msgspec.structs.asdict(owner))
+        # Siblings in a download stay nobody's.
+        nobody = Owner(self.ours.target, ["a model from elsewhere"], [])
+        others = [replace(self._owner_of(path) or nobody, files=[path], others=[]) for path in sorted(output.siblings)]
+        owner = replace(self.ours, files=[file.path for file in output.files], results=list(results), others=others)
+        save_state(output.folder, OWNER, msgspec.to_builtins(owner))
 
-    def _refuse(self) -> None:
-        if self.variant.settings.force:
-            return
-        theirs = str(self.earlier)
-        if self.published:
-            theirs = f"another {self.published.target} build, of {self.published.source.name}"
-        raise ConvlibError(
-            f"{self.variant.folder} holds {theirs}, which {self.ours} would replace. "
-            "Choose another output, or set `force` to replace it."
-        )
+    def _owner_of(self, path: str) -> Owner | None:
+        others = self.earlier.others if self.earlier else ()
+        return next((other for other in others if path in other.files), self.earlier)
+
+    def _refuse_published(self, recipe: Recipe) -> None:
+        self._refuse(f"another {recipe.target} build, of {recipe.source.name}")
+
+    def _refuse(self, theirs: str) -> None:
+        if not self.variant.settings.force:
+            raise ConvlibError(
+                f"{self.variant.folder} holds {theirs}, which {self.ours} would replace. "
+                "Choose another output, or set `force` to replace it."
+            )
 
 
 def claim(variant: Variant) -> Claim:
@@ -133,7 +134,7 @@ def discard_results(folder: Path) -> None:
 def read_owner(folder: Path) -> Owner | None:
     with contextlib.suppress(msgspec.ValidationError):
         owner = msgspec.convert(read_state(folder, OWNER), Owner)
-        if owner.source and all(owner.adapters):
+        if all(each.source and all(each.adapters) for each in (owner, *owner.others)):
             return owner
     # Release 0.1.0 wrote no owner, but its two records together tell the source and the target.
     keys = read_state(folder, LOCAL_RECIPE)
@@ -169,7 +170,8 @@ def _same(first: Spellings, second: Spellings) -> bool:
     return not set(first).isdisjoint(second)
 
 
-def _same_model(earlier: Owner, ours: Owner) -> bool:
-    """Adding an adapter loses nothing that the same inputs cannot make again. Leaving one out is another model."""
+def _is_earlier_self(earlier: Owner, ours: Owner) -> bool:
+    # Adding an adapter loses nothing that the same inputs cannot make again. Leaving one out gives another model.
     has_adapters = all(any(_same(adapter, other) for other in ours.adapters) for adapter in earlier.adapters)
-    return earlier.target == ours.target and _same(earlier.source, ours.source) and has_adapters
+    same_model = earlier.target == ours.target and _same(earlier.source, ours.source) and has_adapters
+    return same_model or _same(earlier.recipe, ours.recipe)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 from convlib.artifact import Plan
@@ -11,6 +12,7 @@ from convlib.model import Model
 from convlib.passes.decode import unpack
 from convlib.passes.tokenizer import check_tokenizer
 from convlib.passes.tying import settle_tying
+from convlib.sources.listing import legible
 from convlib.sources.location import open_adapter, open_model
 from convlib.steps import Awaiting, after
 from convlib.tasks.keys import Settings, written_keys
@@ -23,6 +25,12 @@ class Planned(NamedTuple):
     model: Model
     plan: Plan
 
+    @property
+    def source_paths(self) -> list[Path]:
+        stored = (self.model, *self.model.adapters)
+        files = (file for each in stored for file in (*each.weight_files, *each.files.values()))
+        return [file.local_path for file in files if file.local_path]
+
 
 class Planner:
     """Variants with the same source and adapters get the same Model, so they can share its reads."""
@@ -33,7 +41,6 @@ class Planner:
         self._models: dict[Hashable, PendingModel] = {}
 
     def plan(self, variant: Variant) -> Planned | Awaiting[Planned]:
-        guards.check_apart(variant.folder, variant.input_paths)
         return after(self.model(variant), partial(_planned, variant))
 
     def model(self, variant: Variant) -> PendingModel:
@@ -90,16 +97,17 @@ def _prepared(stored: Model, settings: Settings, merges: bool) -> PendingModel:
 
 
 def _planned(variant: Variant, model: Model) -> Planned | Awaiting[Planned]:
-    files = [file for each in (model, *model.adapters) for file in (*each.weight_files, *each.files.values())]
-    guards.check_apart(variant.folder, [file.local_path for file in files if file.local_path])
-
     def with_checks(plan: Plan) -> Planned:
         if model.adapters and variant.target.merges_adapters:
             from convlib.passes.adapters.survival import survival_steps
 
             checks = survival_steps(model, plan, variant.settings.accept_adapter_loss)
             plan = replace(plan, steps=[*checks, *plan.steps])
-        return Planned(model, plan)
+        planned = Planned(model, plan)
+        guards.check_apart(
+            variant.folder, [] if plan.may_join_source else [*variant.input_paths, *planned.source_paths]
+        )
+        return planned
 
     return after(variant.target.plan(model, variant.options), with_checks)
 
@@ -108,10 +116,5 @@ def public_recipe(variant: Variant, model: Model) -> provenance.Recipe:
     """What conversion.json says of the recipe."""
     origins = (each.origin for each in (model, *model.adapters))
     source, *adapters = (provenance.Source(origin.name, origin.revision, origin.on_hub) for origin in origins)
-    keys = written_keys(variant.options, lambda path: readable(path.name))
+    keys = written_keys(variant.options, lambda path: legible(path.name))
     return provenance.Recipe(variant.target_name, source, tuple(adapters), keys)
-
-
-def readable(name: str) -> str:
-    """A file's name may hold bytes that are not UTF-8."""
-    return name.encode(errors="replace").decode()

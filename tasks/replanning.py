@@ -29,7 +29,7 @@ def replan(output: Path, source: str | None = None) -> Planned | None:
     else:
         names = {"source": _hub_id(recipe.source), "adapters": [_hub_id(adapter) for adapter in recipe.adapters]}
         keys = given(recipe.keys | names, Path.cwd())
-    keys |= given({"target": recipe.target, "output": output.absolute()}, Path.cwd())
+    keys |= given({"target": recipe.target, "output": output.absolute(), "stream": True}, Path.cwd())
     keys |= given({"source": source} if source else {}, Path.cwd())
     try:
         variant = Recipe("verify", keys, output).variants()[0]
@@ -40,14 +40,24 @@ def replan(output: Path, source: str | None = None) -> Planned | None:
             raise
         return None
     assert isinstance(likely, Model)
-    for stored in (likely, *likely.adapters):
-        for file in stored.weight_files:
-            file.check_content()
+    _check_contents(likely)
     if not source and not all(file.at_hand for file in likely.weight_files):
         return None
     # Outputs name their source, which may have been renamed since.
     model = replace(settled(pending), origin=Origin(recipe.source.name, recipe.source.revision, recipe.source.on_hub))
     return Planned(model, settled(variant.target.plan(model, variant.options)))
+
+
+def _check_contents(model: Model) -> None:
+    """Look at every file before raising, so that one build mends them all."""
+    faults = []
+    for file in (file for stored in (model, *model.adapters) for file in stored.weight_files):
+        try:
+            file.check_content()
+        except ConvlibError as fault:
+            faults.append(fault)
+    if faults:
+        raise faults[0]
 
 
 def _hub_id(source: provenance.Source) -> str:

@@ -12,7 +12,7 @@ from convlib.engine.executor import Executor
 from convlib.engine.folder import locked
 from convlib.engine.groups import group_segments
 from convlib.engine.local import LocalExecutor, step_memory
-from convlib.engine.memory import tile_budget
+from convlib.engine.memory import beside_plan, plan_size, tile_budget
 from convlib.engine.output import Output
 from convlib.engine.pieces import Piece, batches
 from convlib.engine.staleness import Comparison
@@ -100,7 +100,7 @@ class Run:
 
     def largest_work(self, jobs: Sequence[Job]) -> int:
         """The most memory that one tile or Step takes. Raises if that cannot fit under the cap."""
-        budget = tile_budget(self.memory)
+        budget = tile_budget(self._memory_for_work())
         sizes = [0]
         for job in jobs:
             sizes += [step_memory(step, budget) for step in job.steps(needed=True) if isinstance(step, Computation)]
@@ -122,6 +122,14 @@ class Run:
         if "workers" in vars(self):
             self.workers.close()
         self._held.close()
+
+    def _memory_for_work(self) -> int:
+        plans = [job.planned for job in self.jobs if isinstance(job.planned, Planned)]
+        sources = {id(each.model): (each.model.packed or each.model) for each in plans}
+        leaves = sum(len(stored.tensors) for model in sources.values() for stored in (model, *model.adapters))
+        uses = sum(len(each.model.tensors) for each in plans)
+        segments = sum(len(artifact.parts) for each in plans for artifact in each.plan.artifacts)
+        return beside_plan(self.memory, plan_size(leaves, uses, segments))
 
     def _is_ready(self, job: Job) -> bool:
         if job.output or job.early:
@@ -191,7 +199,7 @@ class Run:
             from convlib.engine.cluster import ClusterExecutor
 
             return ClusterExecutor(scheduler, self.memory)
-        return LocalExecutor(self.memory, min((each.jobs for each in settings if each.jobs), default=None))
+        return LocalExecutor(self._memory_for_work(), min((each.jobs for each in settings if each.jobs), default=None))
 
 
 def disk_for_steps(jobs: Iterable[Job]) -> Counter[Path]:

@@ -28,6 +28,15 @@ def check_apart(folder: Path, sources: Iterable[Path]) -> None:
             raise ConvlibError(f"The output {folder} is or contains the source {source}. Choose another output.")
 
 
+def check_spared(paths: Iterable[Path], sources: Sequence[Path]) -> None:
+    """Refuse to replace or remove a file that the build reads."""
+    for path in filter(Path.exists, paths):
+        for source in filter(Path.exists, sources):
+            same_name = folded(path.name) == folded(source.name)
+            if path.samefile(source) or (same_name and _is_same_folder(path.parent.resolve(), source.parent.resolve())):
+                raise ConvlibError(f"The output would replace the source {source}. Choose another output.")
+
+
 def _is_same_folder(folder: Path, other: Path) -> bool:
     if not other.is_dir():
         return False

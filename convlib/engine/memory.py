@@ -12,6 +12,9 @@ MIB = 1 << 20
 DEFAULT_MEMORY = 512 * MIB
 # Python, the plan, Numba with its kernels, and read-ahead.
 RESERVED = 320 * MIB
+ORDINARY_PLAN = 32 * MIB
+# Python, loaded kernels and a few tiles.
+WITHOUT_COMPILER = 160 * MIB
 LEAST_MEMORY = RESERVED + 64 * MIB
 # Larger work mostly allocates for itself, so an arena would count twice.
 LARGEST_ARENA = 64 * MIB
@@ -24,6 +27,21 @@ def tile_budget(memory: int) -> int:
             f"memory is {memory:,} bytes, but Python and the kernels need more. Give at least {LEAST_MEMORY // MIB}M."
         )
     return memory - RESERVED
+
+
+def plan_size(leaves: int, uses: int, segments: int) -> int:
+    """About what a plan and its receipts take: for stored tensors, their uses in variants, and segments."""
+    return 900 * leaves + 200 * uses + 800 * segments
+
+
+def beside_plan(memory: int, plan: int) -> int:
+    """The cap to give an executor. RESERVED covers an ordinary plan, and the rest of a larger one is taken off."""
+    if plan + WITHOUT_COMPILER > memory:
+        needed = -(-(plan + WITHOUT_COMPILER) // MIB)
+        raise ConvlibError(
+            f"The plan for so many tensors does not fit. Set memory to {needed}M, or build fewer variants at once."
+        )
+    return max(LEAST_MEMORY, memory - max(0, plan - ORDINARY_PLAN))
 
 
 def too_large(fault: str, size: int) -> ConvlibError:

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from convlib.errors import ConvlibError
-from convlib.steps.digest import Sha256
+from convlib.files import SourceFile
 from convlib.sources.location import Location
+from convlib.steps.digest import Sha256
 from convlib.tasks import convert
 from convlib.tasks.targets.llm2vec import Llm2Vec
 from tests.support.adapters import PREFIX, lora_pairs, merged, save_adapter

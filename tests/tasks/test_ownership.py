@@ -51,7 +51,7 @@ def test_a_second_quant_joins_the_first(here, capsys):
     ("first", "second"),
     [
         ("runA/final --to gguf", "runA/final --to safetensors"),
-        ("runA/final --to gguf --quant Q8_0", "runB/final --to gguf --quant F16"),
+        ("runA/final --to gguf --quant Q8_0", "runB/final --to gguf --quant Q8_0"),
         ("runA/final --to safetensors", "runB/final --to safetensors"),
         ("runA/final --to safetensors --adapter first", "runA/final --to safetensors --adapter second"),
         ("runA/final --to safetensors --adapter first", "runA/final --to safetensors"),
@@ -67,6 +67,17 @@ def test_another_model_or_target_is_refused_until_forced(here, capsys, first, se
     summary = command(f"convert {second} -o repo --force", capsys)
     assert f"Replaced: {weights}" in summary or f"Removed: {weights}" in summary
     assert "up to date" in command(f"convert {second} -o repo", capsys)
+
+
+def test_each_file_that_shares_a_folder_stays_its_own_sources(here):
+    convert("runA/final", "gguf", quant="Q8_0", output="repo")
+    first = contents(here / "repo")["final-Q8_0.gguf"]
+    convert("runB/final", "gguf", quant="F16", output="repo")
+    for source, quant in (("runB/final", "Q8_0"), ("runA/final", "F16")):
+        with pytest.raises(ConvlibError, match="would replace"):
+            convert(source, "gguf", quant=quant, output="repo")
+    assert contents(here / "repo")["final-Q8_0.gguf"] == first
+    assert convert("runA/final", "gguf", quant="Q8_0", adapters="first", output="repo")[0].replaced
 
 
 def test_two_runs_that_end_in_one_name_are_told_apart(here):
@@ -114,5 +125,7 @@ def test_a_recipe_may_change_its_source_and_another_recipe_may_not_take_its_fold
     (here / "runB/final").rename(here / "runB/best")
     write(mine="runB/best", other="runA/final")
     assert "Removed: final-BF16.gguf" in command("build mine", capsys)
+    (here / "runA/final").rename(here / "runA/best")
+    write(other="runA/best")
     assert "set `force`" in command("build other", capsys, 1)
     assert list(json.loads((here / "repo/conversion.json").read_text())["convlib"]["files"]) == ["best-BF16.gguf"]

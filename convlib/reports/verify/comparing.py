@@ -35,7 +35,8 @@ class Entry:
 
     @property
     def is_weight(self) -> bool:
-        return bool(self.name) and self.file.endswith(WEIGHT_FILES)
+        # A file that was copied whole is one segment of its own name.
+        return self.name not in ("", self.file) and self.file.endswith(WEIGHT_FILES)
 
     def weight(self, damaged: set[tuple[str, str]]) -> Weight:
         broken = any((self.file, made.name) in damaged for made in self.segments)

@@ -13,7 +13,7 @@ from convlib.errors import ConvlibError, some
 from convlib.files import LocalFile
 from convlib.formats.safetensors import LFS_POINTER
 from convlib.reports.verify.report import Fault
-from convlib.sources.checkpoint import read_index
+from convlib.sources.weights import read_index
 
 WEIGHT_FILES = (".safetensors", ".gguf")
 INDEX_FILES = ".safetensors.index.json"
@@ -111,10 +111,10 @@ def _diagnose(path: str, file: LocalFile, broken: list[SegmentRecord], records: 
 
 
 def _index_faults(path: str, file: LocalFile, records: Mapping[str, FileRecord]) -> Iterator[Fault]:
-    shards = {shard: record for shard, record in records.items() if shard.endswith(".safetensors")}
+    shards = {shard: record for shard, record in records.items() if shard.endswith(".safetensors") and "/" not in shard}
     homes = {name: shard for shard, record in shards.items() for name, _, _ in record.segments if name}
     try:
-        listed = read_index({path: file})
+        listed = read_index(file).weight_map
     except ConvlibError as error:
         yield Fault("index", str(error), path)
         return

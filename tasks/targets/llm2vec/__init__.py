@@ -9,7 +9,7 @@ from convlib.formats.gguf import GgufTensor
 from convlib.model import Model
 from convlib.passes.adapters.tokenizer import with_adapters_tokenizer
 from convlib.sources.layouts import hugging_face_layout
-from convlib.sources.location import open_model
+from convlib.sources.location import open_adapter
 from convlib.steps.base import producers
 from convlib.tasks.target import Target
 from convlib.tasks.targets.llm2vec.components import Component, components
@@ -28,7 +28,7 @@ class Llm2Vec(Target):
 
     def plan(self, model: Model, options: Llm2VecOptions) -> Plan:
         model = hugging_face_layout(model)
-        branch = open_model(options.branch_adapter) if options.branch_adapter else None
+        branch = open_adapter(options.branch_adapter) if options.branch_adapter else None
         tokenizing = with_adapters_tokenizer(model, branch) if branch else model
         quant = options.quant[0] if options.quant else "BF16"
         geometry = read_geometry(model.config)
