@@ -65,6 +65,7 @@ class Gguf(Target):
             usage=f"llama-cli -m {{output}}/{shlex.quote(files[0].path)}",
             claims=own_files(stem),
             siblings=["*.gguf"],
+            may_join_source=bool(model.gguf or options.file_name),
         )
 
 

@@ -123,6 +123,19 @@ def test_other_quants_stay_in_the_folder_and_a_variants_own_splits_go(llama, tmp
     assert sorted(path.name for path in tmp_path.glob("*.gguf")) == ["Tiny-Q8_0.gguf", "[a]*-q4_0.gguf"]
 
 
+@pytest.mark.parametrize("shard_size", [None, "700K"])
+def test_the_output_may_lie_beside_its_source_but_never_takes_its_place(llama, tmp_path, shard_size):
+    convert(llama, "gguf", output=tmp_path, shard_size=shard_size)
+    sources = {path: path.read_bytes() for path in sorted(tmp_path.glob("*.gguf"))}
+    source = next(iter(sources))
+    convert(source, "gguf", output=tmp_path, quant="Q8_0")
+    assert (tmp_path / "Tiny-Q8_0.gguf").is_file()
+    for keys in ({}, {"shard_size": "900K"}, {"quant": "Q4_0", "file_name": "Tiny-BF16.gguf"}):
+        with pytest.raises(ConvlibError, match="source"):
+            convert(source, "gguf", output=tmp_path, force=True, **keys)
+    assert {path: path.read_bytes() for path in sources} == sources
+
+
 @pytest.mark.parametrize("name", ["模" * 80, "caf\udce9", "a" * 250])
 def test_any_source_name_gives_a_file_name_that_fits(tmp_path, name):
     make_llama(tmp_path / "source")
