@@ -1,8 +1,5 @@
 """The codebook types have their own bytes, so ggml's encoder is the bar to clear, and ggml's decoder reads both."""
 
-import ctypes
-
-import gguf
 import ml_dtypes  # noqa: F401 (teaches NumPy to read BF16)
 import numpy as np
 import pytest
@@ -12,8 +9,9 @@ from xxhash import xxh3_64_hexdigest
 from convlib.kernels.codebooks.types import CODEBOOKS
 from convlib.tensor.codebook_encoding import VERSION, encode_codebook
 from convlib.tensor.dtypes import numpy_dtype
+from tests.support.codebooks import empty_blocks, encoded, ggml_decode, weighted_errors
 from tests.support.libggml import ggml_encode
-from tests.support.oracles import need_hub_model, need_llama
+from tests.support.oracles import need_hub_model
 
 pytestmark = pytest.mark.parametrize("type", CODEBOOKS)
 
@@ -73,41 +71,10 @@ DIGESTS = {
 }
 
 
-def empty_blocks(shape, type):
-    return np.full(gguf.quant_shape_to_byte_shape(shape, gguf.GGMLQuantizationType[type]), 0xA5, np.uint8)
-
-
-def encoded(values, type, importance=None):
-    blocks = empty_blocks(values.shape, type)
-    assert encode_codebook(type, values, importance, blocks)
-    return blocks
-
-
-def ggml_decode(blocks, type):
-    folder = need_llama("llama-quantize").parents[1] / "lib"
-    path = next(path for path in folder.glob("libggml-base.*") if path.suffix in (".so", ".dylib"))
-    function = getattr(ctypes.CDLL(str(path)), f"dequantize_row_{type.lower()}")
-    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
-    values = np.empty(gguf.quant_shape_from_byte_shape(blocks.shape, gguf.GGMLQuantizationType[type]), np.float32)
-    function(blocks.ctypes.data, values.ctypes.data, values.size)
-    return values
-
-
-def ggml_weights(values, type, importance):
-    """What ggml's own search weighs squared errors by."""
-    squares = np.square(values, dtype=np.float64)
-    mean_square = squares.reshape(-1, 256).mean(axis=1).repeat(256).reshape(values.shape)
-    if importance is None:
-        return squares + mean_square / 2 if type == "IQ2_S" else squares
-    return importance * np.sqrt(squares + (mean_square if type in ("IQ2_XS", "IQ2_XXS") else 2 * mean_square))
-
-
 def errors(values, type, importance):
-    """Ours and ggml's: each under the bare importance, then under ggml's weights."""
-    weightings = 1 if importance is None else importance, ggml_weights(values, type, importance)
-    for blocks in encoded(values, type, importance), ggml_encode(values, type, importance):
-        squares = np.square(ggml_decode(blocks, type) - values.astype(np.float64))
-        yield np.array([(weights * squares).sum() for weights in weightings])
+    """Ours, then ggml's."""
+    both = encoded(values, type, importance), ggml_encode(values, type, importance)
+    return [weighted_errors(ggml_decode(blocks, type), values, type, importance) for blocks in both]
 
 
 def generated(tensors, type):
