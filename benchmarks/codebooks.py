@@ -18,8 +18,8 @@ from quality import CONTEXT, MODEL, Judge
 from transformers import AutoTokenizer
 
 from convlib.kernels.codebooks.types import CODEBOOKS
-from tests.support.codebooks import encoded, ggml_decode, weighted_errors
-from tests.support.libggml import ggml_encode
+from tests.support.codebooks import encoded, weighted_errors
+from tests.support.libggml import ggml_decode, ggml_encode
 from tests.support.oracles import need_hub_model
 
 CALIBRATION_TOKENS = 2048

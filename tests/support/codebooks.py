@@ -1,12 +1,9 @@
-"""Encoding the codebook types, and measuring their error as ggml reads them."""
-
-import ctypes
+"""Encoding the codebook types, and weighing their errors."""
 
 import gguf
 import numpy as np
 
 from convlib.tensor.codebook_encoding import encode_codebook
-from tests.support.oracles import need_llama
 
 
 def empty_blocks(shape, type):
@@ -17,16 +14,6 @@ def encoded(values, type, importance=None):
     blocks = empty_blocks(values.shape, type)
     assert encode_codebook(type, values, importance, blocks)
     return blocks
-
-
-def ggml_decode(blocks, type):
-    folder = need_llama("llama-quantize").parents[1] / "lib"
-    path = next(path for path in folder.glob("libggml-base.*") if path.suffix in (".so", ".dylib"))
-    function = getattr(ctypes.CDLL(str(path)), f"dequantize_row_{type.lower()}")
-    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
-    values = np.empty(gguf.quant_shape_from_byte_shape(blocks.shape, gguf.GGMLQuantizationType[type]), np.float32)
-    function(blocks.ctypes.data, values.ctypes.data, values.size)
-    return values
 
 
 def _ggml_weights(values, type, importance):

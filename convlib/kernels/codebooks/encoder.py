@@ -5,7 +5,7 @@ from typing import Any
 from convlib.kernels.blocks import HALF_LIMIT, load_block, store_block
 from convlib.kernels.codebooks.groups import choose_factor
 from convlib.kernels.codebooks.layouts import BLOCK, ENTRIES, FACTORS, SCALE, SIGNS, WORDS
-from convlib.kernels.codebooks.scales import LEAST_HALF, final_scale, search_scale
+from convlib.kernels.codebooks.scales import LEAST_HALF, search_scale
 from convlib.kernels.codebooks.surveys import survey_grid, survey_thresholds
 from convlib.kernels.codebooks.tables import Grid
 from convlib.kernels.codebooks.types import Codebook
@@ -46,8 +46,10 @@ def _search_block(x: Any, weights: Any, peak: Any, book: Codebook, grid: Grid, w
         words[FACTORS + group] = factor
         block_cross += cross
         block_square += square
+    # ggml raises some types' scales beyond the least error. With these entries, that made both test models worse.
+    fitted = greater(block_cross / block_square, 0) * peak
     # Where even the least F16 scale is too large for every group, zeros are nearer.
-    return where(largest * peak < LEAST_HALF, 0, final_scale(x, weights, block_cross, block_square, peak, book))
+    return where(largest * peak < LEAST_HALF, 0, fitted)
 
 
 @step
@@ -67,14 +69,16 @@ def _pack(words: Any, layout: Any, out: Any) -> int:
 
 
 def encoder(width: int) -> Any:
-    """The kernel of all types whose points have this width. It ends with the fields of a Grid and of a Codebook.
+    """The kernel of all types whose points have this width. Its last arguments are a Grid's and a Codebook's.
 
     An empty `importance` stands for none. Only the width is compiled in, so seven types cost two compilations.
     """
 
     @step
     def encode(values: Any, importance: Any, blocks: Any, layout: Any, *fields: Any) -> bool:
-        grid, book = Grid(*fields[:_GRID_FIELDS]), Codebook(width, *fields[_GRID_FIELDS:][1:])
+        grid, book_fields = Grid(*fields[:_GRID_FIELDS]), fields[_GRID_FIELDS:]
+        # The constant takes the place of the first field, so that loops over a point are unrolled.
+        book = Codebook(width, *book_fields[1:])
         x, weights = float_array(BLOCK), float_array(BLOCK)
         words, out = integer_array(WORDS), integer_array(_MOST_BYTES)
         for row in range(0, len(values), LANES):

@@ -1,7 +1,4 @@
-"""Choosing a block's F16 scale: one for the groups to search with, and the one that is stored.
-
-Both follow a block that was divided by its `peak`.
-"""
+"""Choosing the F16 scale that a block's groups search with."""
 
 from math import inf
 from typing import Any
@@ -17,13 +14,11 @@ LEAST_HALF = 2.0**-24
 _GREATEST_HALF = 65504.0
 # Of the scale that just reaches the largest group. The small ones give that group up for the sake of the others.
 _SHARES = (1.0, 1.15, 1.07, 1.03, 0.97, 0.93, 0.85, 0.7, 0.5, 0.3, 0.15)
-# Of what a block shrank by, the part that its boost may restore.
-_RESTORED = 0.8
 
 
 @step
 def search_scale(wanted: Any, squares: Any, largest: Any, peak: Any, book: Codebook) -> Any:
-    """The scale whose multiples miss the groups' wanted scales at the least cost."""
+    """The scale whose multiples miss the groups' wanted scales at the least cost. All are divided by `peak`."""
     reaching = largest * peak / (2 * book.top_factor + 1)
     least, best = floats(inf), floats(0)
     for share in _SHARES:
@@ -37,17 +32,3 @@ def search_scale(wanted: Any, squares: Any, largest: Any, peak: Any, book: Codeb
         best = where(cost < least, scale, best)
         least = lesser(cost, least)
     return best
-
-
-@step
-def final_scale(x: Any, weights: Any, cross: Any, square: Any, peak: Any, book: Codebook) -> Any:
-    """The scale with the least error shrinks a block by the share that it loses. Models do better with some back."""
-    energy = floats(0)
-    for index in range(BLOCK):
-        energy += weights[index] * x[index] * x[index]
-    fitted = greater(cross / square, 0)
-    shrinkage = energy / (fitted * cross) - 1
-    boost = lesser(_RESTORED * shrinkage, book.boost)
-    scale = fitted * peak
-    # Among the least F16 values, rounding would turn a boost into a leap.
-    return where(scale > 16 * LEAST_HALF, scale + scale * boost, scale)

@@ -21,19 +21,18 @@ class Codebook(NamedTuple):
     factor_trials: int
     """At most 4."""
     floor: float
-    """How many mean squares of its block are added to a value's own square, to weigh it."""
+    """How many mean squares of its block are added to a value's own square, to weigh it. This is ggml's number."""
     plain_floor: float
-    """The same, without an importance matrix."""
-    boost: float
-    """The most that a block's scale is raised above the one with the least error, as a share of it."""
+    """Our own number, for a tensor without an importance matrix."""
 
 
+# The first six fields are the format's. The last four are the search's, and a change to one changes the bytes.
 CODEBOOKS = {
-    "IQ3_S": Codebook(4, 32, 15, False, 0.0, 32, 5, 4, 2.5, 0.7, 0.012),
-    "IQ3_XXS": Codebook(4, 32, 15, True, 0.0, 32, 6, 4, 2.5, 0.5, 0.015),
-    "IQ2_S": Codebook(8, 16, 15, False, 0.0, 16, 4, 3, 2.5, 2.5, 0.025),
-    "IQ2_XS": Codebook(8, 16, 15, True, 0.0, 16, 6, 4, 1.5, 2.5, 0.035),
-    "IQ2_XXS": Codebook(8, 32, 15, True, 0.0, 32, 6, 4, 1.5, 2.5, 0.04),
-    "IQ1_M": Codebook(8, 16, 7, False, 0.125, 8, 8, 3, 2.5, 0.15, 0.09),
-    "IQ1_S": Codebook(8, 32, 7, False, 0.125, 32, 6, 2, 2.5, 0.5, 0.09),
+    "IQ3_S": Codebook(4, 32, 15, False, 0.0, 32, 5, 4, 2.0, 0.7),
+    "IQ3_XXS": Codebook(4, 32, 15, True, 0.0, 32, 6, 4, 2.0, 0.5),
+    "IQ2_S": Codebook(8, 16, 15, False, 0.0, 16, 4, 3, 2.0, 2.0),
+    "IQ2_XS": Codebook(8, 16, 15, True, 0.0, 16, 6, 4, 1.0, 2.0),
+    "IQ2_XXS": Codebook(8, 32, 15, True, 0.0, 32, 6, 4, 1.0, 2.0),
+    "IQ1_M": Codebook(8, 16, 7, False, 0.125, 8, 8, 3, 2.0, 0.15),
+    "IQ1_S": Codebook(8, 32, 7, False, 0.125, 32, 6, 2, 2.0, 0.5),
 }

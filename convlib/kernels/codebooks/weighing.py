@@ -29,14 +29,14 @@ def normalize(x: Any) -> tuple[Any, Any]:
 
 @step
 def weigh_by_size(x: Any, floor: Any, weights: Any) -> None:
-    """ggml weighs by the square alone. The floor brings the plain squared error down as well."""
+    """ggml adds a lower floor or none. This one brings the plain squared error down as well."""
     for index in range(BLOCK):
         weights[index] = x[index] * x[index] + floor
 
 
 @step
 def weigh_by_importance(x: Any, importance: Any, column: int, floor: Any, weights: Any) -> None:
-    """ggml's weights, but for a higher floor, which brings them nearer to the bare importance."""
+    """ggml's own weights, in units of the block's greatest importance."""
     greatest = _TINY
     for index in range(BLOCK):
         greatest = max(greatest, importance[column + index])
