@@ -11,7 +11,6 @@ from convlib.files import SourceFile
 from convlib.formats.safetensors import CutShort, Header, Incomplete
 from convlib.model import Model
 from convlib.sources import kinds, roles
-from convlib.sources import weights as weight_files
 from convlib.sources.carried import files_by_name, files_by_reference, output_paths
 from convlib.sources.checking import arrived, checked, is_expected, read_settings
 from convlib.sources.listing import Listing, legible
@@ -218,9 +217,3 @@ class Reading:
 
 def _fate_of_a_stray(path: str) -> Fate:
     return Fate.IRRELEVANT if kinds.is_irrelevant(path) else Fate.LEFT_OUT
-
-
-# This stays until `verify` has moved to `weights`.
-def read_index(listing: Mapping[str, SourceFile]) -> dict[str, str]:
-    (file,) = listing.values()
-    return weight_files.read_index(file).weight_map

@@ -42,8 +42,7 @@ class Location:
 
 def open_model(location: Location, *, stream: bool = False) -> Model:
     """The model as stored, from headers alone."""
-    # An adapter still passes here, until all callers ask for it by name.
-    return Reading(list_location(location, stream=stream)).read("either")
+    return Reading(list_location(location, stream=stream)).read("model")
 
 
 def open_adapter(location: Location) -> Model:

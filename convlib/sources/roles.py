@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from convlib.errors import ConvlibError, some
-from convlib.model import Model
+from convlib.model import Model, Origin
 from convlib.sources import kinds
 from convlib.sources.listing import Listing
 from convlib.sources.weights import (
@@ -25,22 +25,20 @@ LORA_MATRIX = r"\.lora_(embedding_)?([ABab]|down|up)(\.|$)"
 # What LLaVA, Qwen-VL's trainers and LongLoRA train beside the LoRA: projectors, embeddings and norms.
 PARTS_OF_THE_MODEL = ("non_lora_", "mm_projector.", "trainable_params.")
 WEIGHT_FORMATS = (".safetensors", ".npz", *kinds.PICKLES)
-USE_AS_ADAPTER = "Give its base model as the source, and this as `adapters` (--adapter)."
 
 
 def choose_weights(listing: Listing, config: Mapping[str, Any], is_adapter: bool) -> Weights | None:
     if listing.named:
+        if not is_adapter and stem_of(listing.named) in ADAPTERS:
+            raise _not_a_model(listing.origin)
         # transformers fills in what a lone shard lacks with random values. H3 is converted in parts.
         is_part = SHARD_NAME.fullmatch(listing.named) and not is_adapter and "model_type" not in config
-        weights = every_file(listing) if is_part else named_weights(listing, listing.named)
-        if not is_adapter and stem_of(listing.named) in ADAPTERS:
-            raise ConvlibError(f"{listing.origin.name} is an adapter, not a model. {USE_AS_ADAPTER}")
-        return weights
+        return every_file(listing) if is_part else named_weights(listing, listing.named)
     if is_adapter:
         has_pickled_one = any(path.startswith(ADAPTERS) and path.endswith(kinds.PICKLES) for path in listing.top)
         return adapter_weights(listing) or (None if has_pickled_one else model_weights(listing, {}))
     if holds_only_an_adapter(listing):
-        raise ConvlibError(f"{listing.origin.name} is an adapter, not a model. {USE_AS_ADAPTER}")
+        raise _not_a_model(listing.origin)
     base, adapter = model_weights(listing, config), _adapter_file(listing)
     # transformers would apply the adapter, though torchtune saves it beside weights that it is already merged into.
     if base and adapter and listing.find(kinds.ADAPTER_CONFIG):
@@ -64,9 +62,9 @@ def holds_only_an_adapter(listing: Listing) -> bool:
 def check_is_no_adapter(model: Model) -> None:
     """For one under another name. A few models, such as Phi-4-multimodal, have LoRA matrices of their own."""
     matrices = [name for name in model.tensors if ".lora_" in name and re.search(LORA_MATRIX, name)]
-    has_base = any(".base_layer." in name for name in model.tensors) if matrices else False
-    if 2 * len(matrices) > len(model.tensors) and not has_base:
-        raise ConvlibError(f"{model.origin.name} is an adapter, not a model. {USE_AS_ADAPTER}")
+    mostly_lora = 2 * len(matrices) > len(model.tensors)
+    if mostly_lora and not any(".base_layer." in name for name in model.tensors):
+        raise _not_a_model(model.origin)
     if matrices and matrices[0].startswith("base_model.model."):
         raise ConvlibError(
             f"{model.origin.name} is a PEFT model whose LoRA is not merged, as {matrices[0]} shows. "
@@ -134,6 +132,13 @@ def gguf_source(listing: Listing) -> Weights | None:
         count = int(split["count"])
         paths |= {split_name(split["stem"], number, count, split["suffix"]) for number in range(1, count + 1)}
     return Weights(first, sorted(paths))
+
+
+def _not_a_model(origin: Origin) -> ConvlibError:
+    return ConvlibError(
+        f"{origin.name} is an adapter, not a model. "
+        "Give its base model as the source, and this as `adapters` (--adapter)."
+    )
 
 
 def _starts_as_gguf(listing: Listing, path: str) -> bool:

@@ -12,6 +12,7 @@ import pytest
 from convlib.errors import ConvlibError
 from convlib.sources.location import Location, open_model
 from convlib.tasks import convert
+from convlib.tasks.cli import run
 from tests.support.folders import INDEX, POINTER, assert_converts_like, assert_refused, make, published, put
 from tests.support.hub import StandInHub
 from tests.support.models import make_llama
@@ -126,6 +127,7 @@ def test_the_modules_of_sentence_transformers_go_along_with_their_weights(tmp_pa
     output = assert_converts_like(source, source, tmp_path).output
     assert published(output) == needed.keys()
     assert (output / "2_Dense/model.safetensors").read_bytes() == dense
+    assert run(["verify", str(output)]) == 0
     assert_refused(
         put(source, {"2_Dense/model.safetensors": dense[:-1]}), "2_Dense/model.safetensors is 1 byte", tmp_path
     )
