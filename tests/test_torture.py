@@ -1,9 +1,11 @@
-"""Kills, edits, damage, a lost cache and a full disk, in a seeded mix over every target.
+"""Kills, edits, damage, a lost cache and a full disk, in a seeded mix over every target and a chain of recipes.
 
 TORTURE_STEPS sets the number of steps in all, and TORTURE_SEED the mix.
 """
 
 import contextlib
+import io
+import json
 import os
 import random
 import shutil
@@ -14,14 +16,18 @@ import pytest
 
 from convlib import ConvlibError, files
 from convlib.cache import cache_folder
-from convlib.tasks import convert
+from convlib.tasks import api, convert
+from convlib.tasks.boundary import system_faults
+from convlib.tasks.chains import Chains
+from convlib.tasks.recipes import read_recipes
+from convlib.tasks.selection import Catalogue
 from tests.support.adapters import lora_pairs, save_adapter
 from tests.support.builds import contents, flip_bit, visible
 from tests.support.faults import disk_full_from, killed_at
 from tests.support.models import llama_config, llama_shapes, random_weights, save_checkpoint, save_tokenizer
 from tests.support.runtime import drafter_model, h3_model
 
-STEPS = int(os.environ.get("TORTURE_STEPS", 120))
+STEPS = int(os.environ.get("TORTURE_STEPS", 140))
 SEED = int(os.environ.get("TORTURE_SEED", 0))
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -35,7 +41,11 @@ def llama_model():
 WORLDS = {
     "mlx": (llama_model, "config.json", [{"bits": 4}, {"bits": 4, "rules": "down_proj=8", "shard_size": "900K"}, {}]),
     "safetensors": (llama_model, "config.json", [{}, {"shard_size": "900K"}, {"dtype": "float16", "shard_size": "1M"}]),
-    "gguf": (llama_model, "*.gguf", [{"quant": "Q8_0"}, {"quant": "Q8_0", "rules": "attn_v=F16"}, {"quant": "F16"}]),
+    "gguf": (
+        llama_model,
+        "*.gguf",
+        [{"quant": "Q8_0"}, {"quant": "Q8_0", "rules": "attn_v=F16"}, {"quant": "Q8_0", "rules": "ffn_up=Q4_0"}],
+    ),
     "llm2vec": (llama_model, "MANIFEST.json", [{}, {"quant": "Q8_0"}, {"pack": True}, {"provenance": "embedded"}]),
     "h3": (h3_model, "config.json", [{"bits": 4}, {"bits": 8, "shard_size": "300K"}]),
     "dflash": (drafter_model, "config.json", [{"bits": 4}, {}]),
@@ -135,7 +145,41 @@ class World:
             self.random.choice(ways if delete else ways[:2])()
 
 
-@pytest.mark.parametrize("target", WORLDS)
+class ChainWorld(World):
+    """One recipe merges into a tied model that stores its head too, which takes Steps. A second reads its output."""
+
+    def __init__(self, folder):
+        super().__init__("mlx", folder)
+        self.config["tie_word_embeddings"] = True
+        self.weights["lm_head.weight"] = self.weights["model.embed_tokens.weight"].copy()
+        self.save_source()
+
+    def build(self, output=None):
+        merged = (output or self.output).with_suffix(".merged")
+        if output:
+            shutil.rmtree(merged, ignore_errors=True)
+        # Outputs record their source's name, so both chains use the same one.
+        first = {"source": "source", "adapters": "adapter", "target": "safetensors", "output": f"{merged}/model"}
+        second = {"source": f"{merged}/model", "output": str(output or self.output), **self.keys}
+        tables = {"merged": first | {"shard_size": "1M"}, "small": second}
+        text = "".join(
+            f"[{name}]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in keys.items())
+            for name, keys in tables.items()
+        )
+        # The disk may be full, for convlib's calls.
+        with open(self.folder / "recipes.toml", "w") as file:
+            file.write(text)
+        chains = Chains(catalogue := Catalogue(read_recipes(self.folder / "recipes.toml"), {}))
+        chains.add(catalogue.select("small"))
+        with system_faults():
+            results = api.build(chains.variants, io.StringIO())
+        return sorted(results, key=lambda result: result.output.name == "model")
+
+    def step_damage_the_first_output(self):
+        self.damage(list(visible(self.output.with_suffix(".merged") / "model").values()))
+
+
+@pytest.mark.parametrize("target", [*WORLDS, "chain"])
 def test_every_step_leaves_a_whole_or_unloadable_build_and_the_last_equals_a_clean_one(target, tmp_path, monkeypatch):
     # The compiled kernels are shared, since compiling them again would take most of the time.
     (kernels := cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
@@ -143,13 +187,13 @@ def test_every_step_leaves_a_whole_or_unloadable_build_and_the_last_equals_a_cle
     (tmp_path / "cache/kernels").symlink_to(kernels)
     monkeypatch.setenv("CONVLIB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(files, "SETTLE_NS", 20_000_000)
-    world = World(target, tmp_path)
-    steps = [name for name in vars(World) if name.startswith("step_")] + ["step_kill"] * 3
-    for _ in range(-(-STEPS // len(WORLDS))):
+    world = ChainWorld(tmp_path) if target == "chain" else World(target, tmp_path)
+    steps = [name for name in dir(world) if name.startswith("step_")] + ["step_kill"] * 3
+    for _ in range(-(-STEPS // (len(WORLDS) + 1))):
         print(step := world.random.choice(steps))
         getattr(world, step)()
     world.step_build()
-    assert world.build()[0].built == []
+    assert not any(result.built for result in world.build())
 
 
 def test_a_bundle_with_its_manifest_is_whole_wherever_a_rebuild_is_killed(tmp_path):

@@ -6,6 +6,7 @@ digests, so no two hosts write one file, and a stale worker can reach nothing th
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -102,12 +103,10 @@ class ClusterExecutor:
                 leftover.unlink(missing_ok=True)
 
     def compute(self, step: Computation) -> bytes:
-        import cloudpickle
-
         step_memory(step, tile_budget(self._memory))
         self.check([path for file in {leaf.file for leaf in step.leaves} if (path := file.local_path)])
         with self._one_line():
-            future = self._call(worker.compute_step, cloudpickle.dumps(step))
+            future = self._call(worker.compute_step, _pickled(step))
         try:
             (finished,) = self._as_finished([future])
             with self._one_line():
@@ -135,10 +134,8 @@ class ClusterExecutor:
         yield from [batch] if batch else []
 
     def _submit(self, batch: list[Segment], prefix: Path) -> Any:
-        import cloudpickle
-
         # As bytes, so that the worker compares versions before it unpickles, and is not told the staged files.
-        order = cloudpickle.dumps([replace(segment, file=prefix) for segment in batch])
+        order = _pickled([replace(segment, file=prefix) for segment in batch])
         return self._call(worker.compute, order, prefix)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -196,6 +193,16 @@ class ClusterExecutor:
 
     def _lost(self) -> ConvlibError:
         return ConvlibError(f"The scheduler {self._address} was lost. Run again; finished work is kept.")
+
+
+def _pickled(work: object) -> bytes:
+    import cloudpickle
+
+    # A target that was named by its file is installed on no worker, so its classes travel with the work.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("convlib_plugin_"):
+            cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps(work)
 
 
 def _worth_sending(segment: Segment) -> bool:
