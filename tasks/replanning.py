@@ -29,6 +29,7 @@ def replan(output: Path, source: str | None = None) -> Planned | None:
     else:
         names = {"source": _hub_id(recipe.source), "adapters": [_hub_id(adapter) for adapter in recipe.adapters]}
         keys = given(recipe.keys | names, Path.cwd())
+    keys.pop("converter", None)
     keys |= given({"target": recipe.target, "output": output.absolute(), "stream": True}, Path.cwd())
     keys |= given({"source": source} if source else {}, Path.cwd())
     try:
