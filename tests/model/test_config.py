@@ -6,8 +6,8 @@ import json
 import pytest
 
 from convlib.errors import ConvlibError
+from convlib.files import LocalFile
 from convlib.model.config import chat_templates, setting, with_classic_rope
-from convlib.sources.folder import list_folder
 from tests.support.models import save_tokenizer
 from tests.support.oracles import need_transformers
 
@@ -48,7 +48,9 @@ def test_chat_templates(tmp_path, in_settings, files):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(f"{path.name}\r\nsecond line".encode())
     theirs = need_transformers().AutoTokenizer.from_pretrained(tmp_path).chat_template or {}
-    assert chat_templates(list_folder(tmp_path)) == ({"default": theirs} if isinstance(theirs, str) else theirs)
+    paths = {path.relative_to(tmp_path).as_posix(): path for path in tmp_path.rglob("*.*")}
+    ours = chat_templates({name: LocalFile.open(path) for name, path in paths.items()})
+    assert ours == ({"default": theirs} if isinstance(theirs, str) else theirs)
 
 
 @pytest.mark.parametrize(("value", "message"), [(None, "has no n"), (True, "a whole number"), ("8", "a whole number")])
