@@ -67,7 +67,7 @@ def _torch_model(architecture: str) -> Any:
     config = type(default).from_dict(overlaid(shrunk(default.to_dict()), TWEAKS.get(architecture, {})))
     with torch.device("meta"):
         model = auto_class(config).from_config(config, dtype=torch.bfloat16)
-    _check_size(sum(parameter.numel() for parameter in model.parameters()))
+    check_size(sum(parameter.numel() for parameter in model.parameters()))
     model.to_empty(device="cpu").tie_weights()
     torch.manual_seed(0)
     for tensor in model.state_dict().values():
@@ -123,7 +123,7 @@ def saved_from_mlx(architecture: str, loader: str, folder: Path) -> None:
         update = import_module("mlx_vlm.utils").update_module_configs
         model = package.Model(update(settings, package, config, ["text", "vision", "perceiver", "projector", "audio"]))
     parameters = dict(tree_flatten(model.parameters()))
-    _check_size(sum(array.size for array in parameters.values()))
+    check_size(sum(array.size for array in parameters.values()))
     mx.random.seed(0)
     weights = {
         name: (mx.random.normal(array.shape) / 20).astype(mx.bfloat16) if array.dtype == mx.float32 else array
@@ -168,7 +168,7 @@ def _small_fields(config_class: Any) -> dict[str, Any]:
     return shrunk(defaults) | _required(config_class)
 
 
-def _check_size(parameters: int) -> None:
+def check_size(parameters: int) -> None:
     if parameters > MOST_PARAMETERS:
         raise ValueError(f"the smallest config found has {parameters:,} parameters")
 

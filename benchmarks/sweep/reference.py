@@ -13,10 +13,10 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.initialization import no_init_weights
 
-from benchmarks.sweep.checkpoints import auto_class
+from benchmarks.sweep.checkpoints import auto_class, check_size
 from benchmarks.sweep.moves import PROMPT_LENGTH, Config, Move
 from benchmarks.sweep.sizes import overlaid, shrunk
-from benchmarks.sweep.tweaks import TWEAKS
+from benchmarks.sweep.tweaks import TO_RUN, TWEAKS
 
 # The low ids are special, and the high ones are left for images.
 PROMPT = np.random.default_rng(0).integers(8, 300, (1, PROMPT_LENGTH))
@@ -26,7 +26,11 @@ CENTRED_ON_ZERO = ("bias", "A_log", "sinks")
 def tiny_config(architecture: str, changes: Config | None = None) -> Config:
     """transformers' defaults with small sizes, as it saves them."""
     defaults = shrunk(AutoConfig.for_model(architecture).to_dict())
-    return _as_saved(overlaid(overlaid(defaults, TWEAKS.get(architecture, {})), changes or {}))
+    config = overlaid(overlaid(defaults, TWEAKS.get(architecture, {})), TO_RUN.get(architecture, {}))
+    text = config.get("text_config") or config
+    if "kv_lora_rank" in text:
+        text["num_key_value_heads"] = text["num_attention_heads"]
+    return _as_saved(overlaid(config, changes or {}))
 
 
 class Reference:
@@ -78,6 +82,7 @@ def _model(config: Config) -> Any:
     # Eager attention is the one that has every feature, such as softcapping.
     with no_init_weights():
         model = auto_class(settings).from_config(settings, dtype=torch.float32, attn_implementation="eager")
+    check_size(model.num_parameters())
     model.tie_weights()
     model.can_generate = lambda: False
     embedding = model.get_input_embeddings().weight

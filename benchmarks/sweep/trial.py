@@ -27,7 +27,7 @@ def trial(architecture: str, loader: str, scratch: Path) -> Outcome:
             for number, keys in enumerate(SETTINGS):
                 convert_upstream(loader, folder / "source", folder / f"theirs-{number}", **keys)
         except (Exception, SystemExit) as error:
-            reasons.append(f"{layout}: {_line(error)}")
+            reasons.append(f"{layout}: {one_line(error)}")
         else:
             verdict, detail = _compared(loader, folder)
             return Outcome(verdict, layout, detail or "; ".join(reasons))
@@ -38,7 +38,7 @@ def _compared(loader: str, folder: Path) -> tuple[Literal["equal", "different", 
     for number, keys in enumerate(SETTINGS):
         ours, theirs = folder / f"ours-{number}", folder / f"theirs-{number}"
         try:
-            convert(folder / "source", output=ours, loader=loader, jobs=1, **keys)
+            convert(folder / "source", output=ours, loader=loader, inexact=True, jobs=1, **keys)
         except ConvlibError as error:
             return "refused", str(error)
         if names := differences(ours, theirs):
@@ -52,9 +52,9 @@ def _load_fault(loader: str, folder: Path) -> str:
     try:
         load_strictly(loader, folder)
     except Exception as error:
-        return _line(error)
+        return one_line(error)
     return ""
 
 
-def _line(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"

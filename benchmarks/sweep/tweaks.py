@@ -46,7 +46,7 @@ TWEAKS: dict[str, dict[str, Any]] = {
     "deepseek_v32": {"mlp_layer_types": SPARSE_AFTER_ONE},
     "exaone4": {"sliding_window_pattern": "LLLG"},
     "exaone_moe": {"is_moe_layer": [False, True, True, True], "mlp_layer_types": SPARSE_AFTER_ONE},
-    "falcon_h1": {"head_dim": 32, "key_multiplier": 0.3, "embedding_multiplier": 5.7, "lm_head_multiplier": 0.04},
+    "falcon_h1": {"head_dim": 32, "embedding_multiplier": 5.7, "lm_head_multiplier": 0.04},
     "gemma3": {"vocab_size": 320, "vision_config": {"vision_use_head": False, "image_size": 256}},
     "gemma4": GEMMA_4_MEDIA | {"vision_config": {"model_type": "gemma4_vision", **WIDTHS, "head_dim": 32}},
     "gemma4_text": GEMMA_4,
@@ -109,4 +109,37 @@ TWEAKS: dict[str, dict[str, Any]] = {
         "vision_config": {"model_type": "qwen4_exp"},
     },
     "recurrent_gemma": {"num_key_value_heads": 1},
+}
+
+NESTED_ONLY = dict.fromkeys((*WIDTHS, "vocab_size"), ...)
+HALF_ROTARY = {"rope_parameters": {"partial_rotary_factor": 0.5, "mrope_section": [2, 3, 3]}}
+SIX_LAYERS = {"num_hidden_layers": 6, "layer_types": ...}
+# With few heads, the indexer scores many positions as 0, and each side breaks the ties in its own way.
+MANY_INDEX_HEADS = {"index_n_heads": 32}
+# On top of those, what a forward pass needs, and without the keys that transformers 5 does not save.
+TO_RUN: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), NESTED_ONLY),
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), MANY_INDEX_HEADS),
+    "aya_vision": {"alignment_intermediate_size": 128},
+    "bailing_hybrid": {"num_experts": 16},
+    "falcon_h1": {"mamba_rms_norm": True},
+    "gemma3": {"text_config": SIX_LAYERS},
+    "gemma3_text": SIX_LAYERS,
+    "gemma4_unified": {"vision_config": {"patch_size": 4, "mm_embed_dim": 128, "output_proj_dims": 128}},
+    "gpt_oss": {"rope_parameters": {"truncate": True}},
+    "idefics2": {"perceiver_config": {"resampler_n_latents": 8}},
+    "llama4": {"vision_config": {"intermediate_size": 512}},
+    "minicpm3": {"tie_word_embeddings": False},
+    "mistral_large4": {"text_config": MANY_INDEX_HEADS, "vision_config": {"hidden_act": "silu"}},
+    "muse_glimmer": {"out_hidden_size": 512, "projector_hidden_size": 128},
+    "glm": {"partial_rotary_factor": 1.0, "rope_parameters": {"partial_rotary_factor": 1.0}},
+    "glm4v": {"text_config": HALF_ROTARY},
+    "glm4v_moe": {"text_config": HALF_ROTARY},
+    "hrm_text": {"num_layers_per_stack": 2, "num_hidden_layers": 16},
+    "jamba": {"num_experts": 1, "num_experts_per_tok": 1},
+    "minimax_m3_vl": {"text_config": {"rope_parameters": {"partial_rotary_factor": 0.5}}},
+    "mistral3": {"vision_config": {"hidden_act": "silu"}},
+    "mistral4": {"head_dim": 96, "qk_head_dim": 96, "rope_parameters": {"partial_rotary_factor": 1 / 3}},
+    "mllama": {"text_config": {"cross_attention_layers": [1]}},
+    "paddleocr_vl": {"text_config": {"rope_parameters": MROPE}},
 }

@@ -10,17 +10,18 @@ from convlib.artifact import Artifact, Plan, json_artifact
 from convlib.errors import ConvlibError, some
 from convlib.formats.shards import INDEX, sharded
 from convlib.model import Model
-from convlib.model.config import text_config, with_classic_rope, with_dtype, with_text_setting
+from convlib.model.config import TIED, Config, text_config, with_dtype, with_text_setting
 from convlib.model.names import embedding_and_head
-from convlib.model.tying import is_tied
 from convlib.passes.quantize.mlx import Quantized, QuantizingOptions, quantize, settings_of, variants_by_bits
-from convlib.passes.tying import head_differs
-from convlib.sources.layouts import mlx_layout
 from convlib.steps import Awaiting, after
 from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
 from convlib.tasks.targets.mlx.card import CARD, model_card
-from convlib.tasks.targets.mlx.loading import Loaded, load
+from convlib.tasks.targets.mlx.dropped import losses, lost_media
+from convlib.tasks.targets.mlx.loading import Loaded, first_loader, load
+from convlib.tasks.targets.mlx.published import as_published
+from convlib.tasks.targets.mlx.reading import Reading
+from convlib.tasks.targets.mlx.respelling import respell
 from convlib.tensor.dtypes import SHORT_NAMES
 from convlib.tensor.encoding import stored_encoding
 from convlib.tensor.mlx_encoding import mlx_encoding
@@ -38,6 +39,9 @@ class MlxOptions(QuantizingOptions, frozen=True, kw_only=True):
     loader: Annotated[
         Literal["mlx-lm", "mlx-vlm"] | None, Meta(description="whose layout to write; mlx-lm drops vision and audio")
     ] = None
+    inexact: Annotated[bool, Meta(description="accept a model that the loader runs otherwise than transformers")] = (
+        False
+    )
 
     def __post_init__(self) -> None:
         if self.preset and (self.mode not in (None, "affine") or len(self.bits) > 1):
@@ -58,60 +62,58 @@ class Mlx(Target):
     def plan(self, model: Model, options: MlxOptions) -> Plan | Awaiting[Plan]:
         if not model.config:
             raise ConvlibError(f"{model.origin.name} has no config.json, which MLX needs. Put it beside the weights.")
-        config = _repaired(model)
+        reading = respell(_tied_throughout(model), options.loader or first_loader(model.config))
         loaded = load(
-            config,
-            mlx_layout(model).tensors,
+            reading.config,
+            as_published(model, reading.loader),
             options.loader,
             dtype=options.dtype,
             encoding=options.encoding,
             preset=options.preset,
         )
-        quantized = _quantized(model, loaded, options)
-        usage = USAGE[loaded.loader]
-        config |= _stop_ids(model) if loaded.loader == "mlx-lm" else {}
-        totals = {"total_parameters": sum(tensor.size for tensor in loaded.tensors.values())}
-        artifacts = [
-            *sharded(quantized.tensors, options.shard_size, {"format": "mlx"}, totals),
-            *side_files(model, CARD),
-            Artifact(CARD, [model_card(model, _recipe(options), quantized.encodings, usage)]),
-            json_artifact("config.json", _config(config, options, loaded, quantized), last=True),
-        ]
-        dropped = [f"Left out, since {loaded.loader} does not load them: {some(loaded.unused)}."]
-        plan = Plan(
-            artifacts,
-            provenance=_provenance(model, options, loaded, quantized),
-            notes=[*(dropped if loaded.unused else []), *quantized.notes],
-            usage=usage,
-            claims=("*.safetensors", INDEX),
-        )
-        return _unless_head_is_lost(model, loaded, plan)
-
-
-def _repaired(model: Model) -> dict[str, Any]:
-    config = with_classic_rope(model.config)
-    text = text_config(config)
-    # transformers 5 saves Qwen's count of experts under a name that MLX's loaders do not read.
-    if str(text.get("model_type")).startswith("qwen") and "num_local_experts" in text and "num_experts" not in text:
-        return with_text_setting(config, "num_experts", text["num_local_experts"])
-    return config
-
-
-def _unless_head_is_lost(model: Model, loaded: Loaded, plan: Plan) -> Plan | Awaiting[Plan]:
-    _, head = embedding_and_head(model.tensors)
-    # mlx-vlm also loads embedding models, which drop the head because they need none.
-    if loaded.loader != "mlx-lm" or head not in loaded.unused or is_tied(model):
-        return plan
-
-    def checked(differs: bool) -> Plan:
-        if differs:
+        if not options.loader and (media := lost_media(loaded)):
             raise ConvlibError(
-                f"{head} differs from the embedding, which {loaded.loader} always uses in its place for "
-                f"{model.config['model_type']}. Choose another target, or train with the two tied."
+                f"{reading.architecture} goes to {loaded.loader}, which drops {some(media, 2)}. "
+                f"Set loader = {loaded.loader} to convert the language model alone."
             )
-        return plan
+        return after(losses(model, loaded), lambda lost: _plan(model, options, reading, loaded, lost))
 
-    return after(head_differs(model.tensors), checked)
+
+def _tied_throughout(model: Model) -> Config:
+    """transformers ties by the top level of a multimodal config, and MLX's loaders by the language model's."""
+    _, head = embedding_and_head(model.tensors)
+    if not head and model.config.get(TIED) is True and text_config(model.config)[TIED] is False:
+        return with_text_setting(model.config, TIED, True)
+    return model.config
+
+
+def _plan(model: Model, options: MlxOptions, reading: Reading, loaded: Loaded, lost: list[str]) -> Plan:
+    faults = [f"For {reading.architecture}, {loaded.loader} {fault}" for fault in (*reading.faults, *lost)]
+    if faults and not options.inexact:
+        raise ConvlibError(
+            f"{faults[0]}, so it would run another model than transformers does. "
+            "Choose another target, or set inexact to accept that."
+        )
+    notes = [f"{fault}." for fault in dict.fromkeys(faults)] + reading.notes
+    if loaded.unused:
+        notes.append(f"Left out, since {loaded.loader} does not load them: {some(loaded.unused)}.")
+    quantized = _quantized(model, loaded, options)
+    usage = USAGE[loaded.loader]
+    config = reading.config | _stop_ids(model) if loaded.loader == "mlx-lm" else reading.config
+    totals = {"total_parameters": sum(tensor.size for tensor in loaded.tensors.values())}
+    artifacts = [
+        *sharded(quantized.tensors, options.shard_size, {"format": "mlx"}, totals),
+        *side_files(model, CARD),
+        Artifact(CARD, [model_card(model, _recipe(options), quantized.encodings, usage)]),
+        json_artifact("config.json", _config(config, options, loaded, quantized), last=True),
+    ]
+    return Plan(
+        artifacts,
+        provenance=_provenance(model, options, loaded, quantized),
+        notes=[*notes, *quantized.notes],
+        usage=usage,
+        claims=("*.safetensors", INDEX),
+    )
 
 
 def _quantized(model: Model, loaded: Loaded, options: MlxOptions) -> Quantized:
@@ -163,7 +165,7 @@ def _recipe(options: MlxOptions) -> dict[str, Any]:
     keys = {
         "target": "mlx",
         **(settings_of(options.encoding) if options.quantizes else {}),
-        **{key: getattr(options, key) for key in ("preset", "fit", "dtype", "loader")},
+        **{key: getattr(options, key) for key in ("preset", "fit", "dtype", "loader", "inexact")},
         "rules": [str(rule) for rule in options.rules],
         "imatrix": options.imatrix and options.imatrix.name,
     }
