@@ -61,7 +61,7 @@ class Move:
 
 def moves(config: Config) -> dict[str, Move]:
     """By name, such as `hidden_act`, `rope: yarn` or `vision_config.layer_norm_eps`. Not all change the logits."""
-    found = {name: Move({key: value}) for name, key, value in _single_values(config)}
+    found = {key: Move({key: value}) for key, value in _single_values(config)}
     found |= {**dict(_windows(config)), **dict(_routing(config)), **dict(_ropes(config))}
     for key in ("text_config", "vision_config"):
         if isinstance(config.get(key), dict):
@@ -85,20 +85,20 @@ def omissions(config: Config) -> dict[str, Move]:
     return found
 
 
-def _single_values(config: Config) -> Iterator[tuple[str, str, Any]]:
+def _single_values(config: Config) -> Iterator[tuple[str, Any]]:
     for key, value in config.items():
         if IDLE.search(key):
             continue
         if key in VALUES:
-            yield key, key, next((other for other in VALUES[key] if other != value), value)
+            yield key, next((other for other in VALUES[key] if other != value), value)
         elif isinstance(value, bool):
-            yield key, key, not value
+            yield key, not value
         elif isinstance(value, float):
-            yield key, key, 0.05 if "eps" in key else value * 0.6 or 0.5
+            yield key, 0.05 if "eps" in key else value * 0.6 or 0.5
         elif isinstance(value, str) and ACTIVATION.search(key):
-            yield key, key, "silu" if value == "relu" else "relu"
+            yield key, "silu" if value == "relu" else "relu"
         elif key.endswith("_multipliers"):
-            yield key, key, [0.5 + 0.2 * index for index in range(len(value))]
+            yield key, [0.5 + 0.2 * index for index in range(len(value))]
 
 
 def _windows(config: Config) -> Iterator[tuple[str, Move]]:
@@ -111,11 +111,14 @@ def _windows(config: Config) -> Iterator[tuple[str, Move]]:
         yield "sliding_window", Move(short)
     for key in FOR_EACH_LAYER:
         kinds = config.get(key)
-        if isinstance(kinds, list) and len(kinds) == LAYERS:
-            if set(kinds) == {"full_attention"} and short:
-                kinds = ["full_attention", "sliding_attention"] * (LAYERS // 2)
-            # per_layer_config follows from the layer types.
-            yield key, Move({**short, key: [*kinds[1:], kinds[0]], "per_layer_config": ...})
+        if not isinstance(kinds, list) or len(kinds) < LAYERS:
+            continue
+        # per_layer_config follows from the layer types.
+        changes = {**short, "per_layer_config": ...}
+        yield key, Move(changes | {key: [*kinds[1:], kinds[0]]})
+        if short and key == "layer_types":
+            alternating = ["sliding_attention", "full_attention"] * (len(kinds) // 2)
+            yield "layer_types, alternating", Move(changes | {key: alternating})
     if short and "layer_types" in config:
         yield "sliding_window, layer_types left out", Move(short, {"layer_types": ...})
 
@@ -137,11 +140,14 @@ def _ropes(config: Config) -> Iterator[tuple[str, Move]]:
     if parameters and not by_layer:
         for name, move in _rope_kinds(config, parameters):
             yield f"rope: {name}", move
+        by_hand = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+        if parameters.get("rope_type") == "default":
+            kept = {key: value for key, value in parameters.items() if key not in ("rope_type", "type")}
+            yield "rope: yarn, added by hand", Move(edits={"rope_scaling": kept | by_hand})
         classic = {"rope_parameters": ..., "rope_theta": 300.0}
         classic |= {key: parameters[key] for key in ("partial_rotary_factor",) if key in parameters}
-        if parameters.keys() <= {"rope_type", *classic}:
+        if parameters.keys() <= {"rope_type", *classic} and "patch_size" not in config:
             yield "rope: theta, as transformers 4 saves it", Move(edits=classic)
-            by_hand = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
             yield "rope: yarn, as transformers 4 saves it", Move(edits=classic | {"rope_scaling": by_hand})
 
 
