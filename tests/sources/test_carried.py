@@ -15,7 +15,7 @@ from convlib.tasks import convert
 from convlib.tasks.cli import run
 from tests.support.folders import INDEX, POINTER, assert_converts_like, assert_refused, make, published, put
 from tests.support.hub import StandInHub
-from tests.support.models import make_llama
+from tests.support.models import make_llama, save_tokenizer
 from tests.support.oracles import need_transformers
 
 NEEDED = [
@@ -45,6 +45,7 @@ def modules(*entries):
 def test_only_listed_kinds_are_published_and_the_rest_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr("convlib.sources.checkpoint.NAMES_IN_A_NOTE", 99)
     source = put(make(tmp_path / "source"), [*NEEDED, *STRAYS, *IRRELEVANT, "1_Pooling/config.json"])
+    save_tokenizer(source)
     result = assert_converts_like(source, source, tmp_path)
     assert published(result.output) == {*NEEDED, "1_Pooling/config.json"}
     (note,) = result.notes

@@ -154,12 +154,12 @@ def test_any_name_of_a_folder_or_a_file_converts(tmp_path, name):
 
 
 def test_what_macos_puts_beside_each_file_is_ignored(tmp_path):
-    source = put(make(tmp_path / "source", shards=3), ["tokenizer.json", "additional_chat_templates/tool.jinja"])
+    source = put(make(tmp_path / "source", shards=3), ["vocab.json", "additional_chat_templates/tool.jinja"])
     for path in list(source.rglob("*")):
         path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7")
     result = assert_converts_like(source, make(tmp_path / "original"), tmp_path)
     assert (published(result.output), list(result.notes)) == (
-        {"tokenizer.json", "additional_chat_templates/tool.jinja"},
+        {"vocab.json", "additional_chat_templates/tool.jinja"},
         [],
     )
 
