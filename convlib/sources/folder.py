@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -68,12 +67,6 @@ def list_local(path: Path) -> LocalListing:
     subfolders = [name for name in names if name not in files and os.path.isdir(folder / name)]
     origin = origin_of(folder if named and INDEX_NAME.fullmatch(named) else path)
     return LocalListing(origin, files, named, folder=folder, subfolders=subfolders)
-
-
-def list_folder(folder: Path) -> Mapping[str, SourceFile]:
-    listing = list_local(folder)
-    paths = [*listing.top, *listing.under("additional_chat_templates")]
-    return {path: file for path in paths if (file := listing.find(path))}
 
 
 def origin_of(path: Path) -> Origin:
