@@ -20,7 +20,7 @@ ORIGINAL = "original_max_position_embeddings"
 TOKENS = tuple(np.random.default_rng(0).integers(8, 300, 40).tolist())
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 128}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 64}
-GEMMA = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA = {"num_hidden_layers": 4, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 3e4},
     "sliding_attention": {"rope_theta": 300.0},
