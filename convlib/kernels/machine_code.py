@@ -6,6 +6,7 @@ Its one entry takes a frame of 64-bit words: a number for each scalar, and addre
 import ctypes
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from importlib import import_module
 from itertools import count
 from typing import Any
 
@@ -15,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from convlib.kernels.native import ENTRY, RAISED, Kind
+from convlib.kernels.native import ENTRY, RAISED, Kind, target_machine
 
 _SCALARS = {"int": types.int64, "float": types.float64, "none": types.none}
 _CARRIERS = {"bfloat16": types.uint16, "float16": types.int16}
@@ -23,7 +24,11 @@ _CARRIERS = {"bfloat16": types.uint16, "float16": types.int16}
 _NO_OWNERS = "define void @NRT_MemInfo_call_dtor(ptr %owner) { unreachable }"
 
 
-def machine_code(kernel: Any, kinds: Sequence[Kind], machine: Any) -> bytes:
+def compile_kernel(name: str, constants: Sequence[object], kinds: Sequence[Kind]) -> bytes:
+    """The object file of a kernel that is named as for `native`."""
+    home, _, attribute = name.partition(":")
+    function, machine = getattr(import_module(home), attribute), target_machine()
+    kernel = function(*constants) if constants else function
     unpack = _unpacker([_numba_type(kind) for kind in kinds])
 
     def enter(frame: Any) -> int:

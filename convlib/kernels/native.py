@@ -1,7 +1,7 @@
 """Calling a kernel without importing Numba, whose import and first call cost most of a second and 100 MB.
 
 The first call with each set of argument types compiles the kernel to self-contained machine code, which goes into
-the cache. Later processes hand that code to LLVM's loader. Kernels run without the GIL.
+the cache. Every process hands that code to LLVM's loader. Kernels run without the GIL.
 """
 
 import ctypes
@@ -9,7 +9,6 @@ import os
 import struct
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from threading import Lock
@@ -75,11 +74,9 @@ class Native:
             return self._entries[kinds]
 
     def _compile(self, kinds: tuple[Kind, ...]) -> bytes:
-        from convlib.kernels.machine_code import machine_code
+        from convlib.kernels.compiler import COMPILER
 
-        module, _, name = self._name.partition(":")
-        function = getattr(import_module(module), name)
-        return machine_code(function(*self._constants) if self._constants else function, kinds, _target_machine())
+        return COMPILER.compile(self._name, self._constants, kinds)
 
 
 @cache
@@ -107,7 +104,7 @@ def _host() -> tuple[str, str, str, tuple[int, ...]]:
     return binding.get_process_triple(), cpu, features, binding.llvm_version_info
 
 
-def _target_machine() -> Any:
+def target_machine() -> Any:
     from llvmlite import binding
 
     binding.initialize_native_target()
@@ -122,7 +119,7 @@ def _target_machine() -> Any:
 def _link(code: bytes) -> Any:
     from llvmlite import binding
 
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine())
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry: Any = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(engine.get_function_address(ENTRY))

@@ -6,9 +6,11 @@ import textwrap
 import numpy as np
 import pytest
 
+from convlib.kernels.compiler import KERNELS_PER_PROCESS
 from convlib.kernels.native import native
 
 KERNELS = """
+import os
 import numpy as np
 from convlib.kernels.jit import step
 from probe.steps import combine
@@ -30,9 +32,16 @@ def raises(count):
 @step
 def allocates(count):
     return int(np.ones(count).sum())
+
+def process_id(_):
+    number = os.getpid()
+    return step(lambda: number)
+
+def dies(_):
+    os._exit(1)
 """
 STEPS = "from convlib.kernels.jit import step\n\n@step\ndef combine(value, factor):\n    return value * factor\n"
-# Eight threads ask at once. It prints what they got, and whether that took Numba.
+# Eight threads ask at once. It prints what they got, and whether that took a compiler.
 PROGRAM = """
     import sys
     from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +53,8 @@ PROGRAM = """
         native("probe.kernels:filler", 1)(target, np.full((1, 1), 3.0), 2.0, 1, None)
         return target.item()
 
-    print(set(ThreadPoolExecutor(8).map(call, range(8))), "numba" in sys.modules)
+    print(set(ThreadPoolExecutor(8).map(call, range(8))), "convlib.kernels.compiler" in sys.modules)
+    assert "numba" not in sys.modules
 """
 
 
@@ -83,11 +93,24 @@ def test_an_exception_is_not_lost(probe):
 
 
 def test_a_kernel_that_needs_numbas_runtime_is_refused(probe):
-    with pytest.raises(TypeError, match="needs Numba's runtime"):
+    with pytest.raises(RuntimeError, match="needs Numba's runtime"):
         native("probe.kernels:allocates")(3)
 
 
-def test_later_processes_need_no_numba_until_the_cache_or_a_source_changes(tmp_path):
+def test_no_process_compiles_more_than_a_few_kernels(probe, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVLIB_CACHE", str(tmp_path))
+    compilers = {native("probe.kernels:process_id", number)() for number in range(KERNELS_PER_PROCESS + 1)}
+    assert len(compilers) == 2 and os.getpid() not in compilers
+
+
+def test_a_compiler_that_dies_is_named_and_replaced(probe, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVLIB_CACHE", str(tmp_path))
+    with pytest.raises(RuntimeError, match="kernels:dies died"):
+        native("probe.kernels:dies", 0)()
+    assert native("probe.kernels:filler", 2)(np.zeros((1, 1)), np.ones((1, 1)), 1.0, 1, None) == 1
+
+
+def test_later_processes_compile_nothing_until_the_cache_or_a_source_changes(tmp_path):
     write_probe(tmp_path)
     assert [run_probe(tmp_path), run_probe(tmp_path)] == ["{7.0} True", "{7.0} False"]
     (entry,) = (tmp_path / "cache" / "kernels").iterdir()
