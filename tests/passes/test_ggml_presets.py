@@ -148,6 +148,20 @@ def test_overrides_and_large_forms_equal_llama_quantizes(tmp_path, ends):
 
 
 @pytest.mark.parametrize(
+    ("architecture", "types"),
+    [
+        ("llama", {"hc_attn_fn": "Q2_K", "attn_gate": "Q2_K", "conv_dw": "F16", "attn_qkv_gate": "Q4_K"}),
+        ("glm5-next", {"hc_attn_fn": "F16", "indexer.attn_q_b": "F16", "attn_q_b": "Q8_0", "attn_gate": "Q2_K"}),
+        ("muse-spark", {"ffn_latent_up": "Q8_0", "attn_gate": "Q8_0", "attn_q_b": "Q2_K"}),
+        ("limite", {"attn_gate": "F16", "attn_ve_gate": "F16"}),
+    ],
+)
+def test_architectures_newer_than_the_tested_llama_quantize_follow_its_source(tmp_path, architecture, types):
+    found = our_types(save(tmp_path, *model(architecture, [types])), "Q2_K")
+    assert {name: found[f"blk.0.{name}.weight"] for name in types} == types
+
+
+@pytest.mark.parametrize(
     ("metadata", "message"),
     [({}, "no general.architecture"), ({"general.architecture": "a", "a.block_count": "3"}, "a.block_count is '3'")],
 )

@@ -28,7 +28,8 @@ def types_in(path):
 @pytest.mark.parametrize(
     ("flags", "path", "type"),
     [
-        ("--outfile out/x.gguf --outtype q8_0", "out/x.gguf", "Q8_0"),
+        ("--outfile x.gguf --outtype q8_0", "x.gguf", "Q8_0"),
+        ("--outfile model/x.gguf", "model/x.gguf", "F32"),
         ("--outfile a/b/x-{ftype}.gguf --outtype F16", "a/b/x-f16.gguf", "F16"),
         ("--outfile a/ --outtype auto", "a/model-F32.gguf", "F32"),
         ("--outfile empty --outtype bf16", "empty/model-BF16.gguf", "BF16"),

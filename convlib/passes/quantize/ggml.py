@@ -68,7 +68,8 @@ def quantize(
     stored = {name: weight for name, weight in weights.items() if isinstance(weight, GgufTensor)}
     values = {name: merged.get(name) or float_values(weight) for name, weight in weights.items()}
     shapes = {name: tensor.shape for name, tensor in values.items()}
-    placed = {name: place for name, place in places(shapes).items() if values[name].dtype in FLOATS}
+    placed = places(shapes, traits.architecture)
+    placed = {name: place for name, place in placed.items() if values[name].dtype in FLOATS}
     matrices = {name: values[name] for name in values if name in placed}
     dtype = SHORT_NAMES[options.dtype] if options.dtype else None
     preset = ALIASES.get(options.quant[0], options.quant[0]) if options.quant else COPY

@@ -13,7 +13,7 @@ from convlib.tensor.base import Shape
 
 def matching_imatrix(path: Path, shapes: Mapping[str, Shape], traits: Traits) -> Imatrix:
     imatrix = read_imatrix(path)
-    matrices = [name for name, shape in shapes.items() if is_matrix(name, shape)]
+    matrices = [name for name, shape in shapes.items() if is_matrix(name, shape, traits.architecture)]
     drafts = range(traits.layers - traits.draft_layers, traits.layers)
     imatrix.check_covers(name for name in matrices if layer_of(name) not in drafts or name in imatrix.importance)
     for name in matrices:

@@ -118,6 +118,8 @@ def preset_type(preset: str, place: Place, shape: Shape, traits: Traits, has_ima
         return "Q8_0" if is_ragged or traits.architecture == "falcon" else row.output
     if place.role == "token_embd":
         return row.embedding or row.usual
+    if place.role == "sensitive":
+        return "Q8_0"
     if mix == "MXFP4_MOE":
         return "MXFP4" if len(shape) > 2 and shape[-3] > 1 else "Q8_0"
     if mix.startswith(("IQ1", "IQ2")):
