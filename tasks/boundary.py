@@ -59,10 +59,14 @@ def outlast_the_reader() -> None:
     sys.stdout = _Unheard(sys.stdout)
 
 
+def collect_rarely() -> None:
+    """Modules and plans are many objects that live to the end, and looking among them for garbage takes seconds."""
+    gc.set_threshold(200_000, 50)
+
+
 def own_the_process() -> None:
     """For commands, not for a library call. A build survives a kill at any point, so signals exit at once."""
-    # A plan is a great many objects that live to the end, and looking among them for garbage takes seconds.
-    gc.set_threshold(200_000, 50)
+    collect_rarely()
     atexit.register(gc.freeze)
 
     def stop(number: int, _: object) -> None:

@@ -10,6 +10,7 @@ import msgspec
 
 from convlib.errors import ConvlibError
 from convlib.sources.location import Location
+from convlib.tasks.keys import Keys
 from convlib.tasks.recipes import Variant, inputs_of
 from convlib.tasks.selection import Catalogue
 
@@ -77,11 +78,11 @@ class Chains:
                     return Location(path)
             return value
 
-        settings, options = (_changed(keys, localised) for keys in (variant.settings, variant.options))
+        settings, options = _changed(variant.settings, localised), _changed(variant.options, localised)
         return replace(variant, settings=settings, options=options)
 
 
-def _changed(keys: msgspec.Struct, change: Callable[[str, object], object]) -> msgspec.Struct:
+def _changed(keys: Keys, change: Callable[[str, object], object]) -> Keys:
     values = inputs_of(keys)
     changed = {key: new for key, value in values.items() if (new := change(key, value)) != value}
     return msgspec.structs.replace(keys, **changed) if changed else keys

@@ -6,17 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from convlib.engine import guards
 from convlib.engine.executor import Executor
 from convlib.engine.folder import locked
 from convlib.engine.groups import group_segments
-from convlib.engine.local import LocalExecutor, step_memory
-from convlib.engine.memory import beside_plan, plan_size, tile_budget
+from convlib.engine.memory import beside_plan, plan_size, step_memory, tile_budget
 from convlib.engine.output import Output
 from convlib.engine.pieces import Piece, batches
 from convlib.engine.staleness import Comparison
-from convlib.engine.workers import Workers
 from convlib.errors import ConvlibError
 from convlib.steps import Computation, Step
 from convlib.steps.awaiting import guessed
@@ -24,6 +23,9 @@ from convlib.tasks.job import Job
 from convlib.tasks.planning import Planned, Planner
 from convlib.tasks.recipes import Variant
 from convlib.tensor.stored import Stored
+
+if TYPE_CHECKING:
+    from convlib.engine.workers import Workers
 
 # Threads beyond the executor's own number run downloads, or wait for room, so that neither holds up the other.
 SPARE_THREADS = 16
@@ -62,7 +64,9 @@ class Run:
         return self.workers.executor.parallel + SPARE_THREADS
 
     @cached_property
-    def workers(self) -> Workers:
+    def workers(self) -> "Workers":
+        from convlib.engine.workers import Workers
+
         return Workers(self._start_executor())
 
     def start(self) -> None:
@@ -199,6 +203,8 @@ class Run:
             from convlib.engine.cluster import ClusterExecutor
 
             return ClusterExecutor(scheduler, self.memory)
+        from convlib.engine.local import LocalExecutor
+
         return LocalExecutor(self._memory_for_work(), min((each.jobs for each in settings if each.jobs), default=None))
 
 

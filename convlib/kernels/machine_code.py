@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from convlib.kernels.native import ENTRY, RAISED, Kind, target_machine
+from convlib.kernels.native import ENTRY, RAISED, ArgumentType, target_machine
 
 _SCALARS = {"int": types.int64, "float": types.float64, "none": types.none}
 _CARRIERS = {"bfloat16": types.uint16, "float16": types.int16}
@@ -24,7 +24,7 @@ _CARRIERS = {"bfloat16": types.uint16, "float16": types.int16}
 _NO_OWNERS = "define void @NRT_MemInfo_call_dtor(ptr %owner) { unreachable }"
 
 
-def compile_kernel(name: str, constants: Sequence[object], kinds: Sequence[Kind]) -> bytes:
+def compile_kernel(name: str, constants: Sequence[object], kinds: Sequence[ArgumentType]) -> bytes:
     """The object file of a kernel that is named as for `native`."""
     home, _, attribute = name.partition(":")
     function, machine = getattr(import_module(home), attribute), target_machine()
@@ -77,7 +77,7 @@ def _typed_status(result: Any) -> Any:
     return zero if result == types.none else same
 
 
-def _numba_type(kind: Kind) -> Any:
+def _numba_type(kind: ArgumentType) -> Any:
     if isinstance(kind, str):
         return _SCALARS[kind]
     dtype, axes, in_order = kind

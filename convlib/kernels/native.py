@@ -26,7 +26,7 @@ ENTRY = "convlib_entry"
 RAISED = -(1 << 63)
 """What the entry returns when the kernel raised an exception."""
 
-Kind = str | tuple[np.dtype, int, bool]
+ArgumentType = str | tuple[np.dtype, int, bool]
 """Of an argument: "int", "float" or "none", or an array's dtype, its axes, and whether it is in C order."""
 
 _LOADING = Lock()
@@ -42,10 +42,10 @@ class Native:
     def __init__(self, name: str, *constants: int | str | None) -> None:
         self._name = name
         self._constants = constants
-        self._entries: dict[tuple[Kind, ...], Callable[[bytes], int]] = {}
+        self._entries: dict[tuple[ArgumentType, ...], Callable[[bytes], int]] = {}
 
     def __call__(self, *arguments: np.ndarray | float | None) -> int:
-        kinds: list[Kind] = []
+        kinds: list[ArgumentType] = []
         frame: list[int] = []
         for argument in arguments:
             if isinstance(argument, np.ndarray):
@@ -65,7 +65,7 @@ class Native:
             raise RuntimeError(f"{self._name} raised an exception")
         return result
 
-    def _load(self, kinds: tuple[Kind, ...]) -> Callable[[bytes], int]:
+    def _load(self, kinds: tuple[ArgumentType, ...]) -> Callable[[bytes], int]:
         with _LOADING:
             if kinds not in self._entries:
                 sources = _source_digest(self._name.partition(":")[0])
@@ -73,7 +73,7 @@ class Native:
                 self._entries[kinds] = _link(remembered("kernels", key, lambda: self._compile(kinds)))
             return self._entries[kinds]
 
-    def _compile(self, kinds: tuple[Kind, ...]) -> bytes:
+    def _compile(self, kinds: tuple[ArgumentType, ...]) -> bytes:
         from convlib.kernels.compiler import COMPILER
 
         return COMPILER.compile(self._name, self._constants, kinds)

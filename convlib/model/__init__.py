@@ -32,7 +32,7 @@ class Model:
     """config.json, or empty if there is none."""
     tensors: Mapping[str, Tensor]
     files: Mapping[str, SourceFile]
-    """Everything beside the weights, their index and config.json, by relative path."""
+    """The files that travel with the weights, such as the tokenizer's, by relative path. config.json is apart."""
     weight_files: tuple[SourceFile, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
     """The safetensors headers' `__metadata__`."""

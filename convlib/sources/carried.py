@@ -6,7 +6,7 @@ from typing import Any
 from convlib.sources import kinds
 from convlib.sources.checking import checked
 from convlib.sources.custom_code import code_files, file_of_class, named_code
-from convlib.sources.kinds import Kind
+from convlib.sources.kinds import FileKind
 from convlib.sources.listing import Listing
 from convlib.sources.modules import module_folders, part_files, read_modules
 
@@ -15,7 +15,7 @@ POOLING = "1_Pooling"
 SETTINGS_WITH_CODE = ("tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 
 
-def files_by_name(listing: Listing) -> dict[str, Kind]:
+def files_by_name(listing: Listing) -> dict[str, FileKind]:
     """Those that their names alone give away."""
     found = {name: kind for name in _names(listing, "") if (kind := kinds.carried_kind(name))}
     # Mistral's own layout has this in place of a config, and mlx-vlm reads it with Mistral's tokenizer.
@@ -31,9 +31,9 @@ def files_by_name(listing: Listing) -> dict[str, Kind]:
     return found
 
 
-def files_by_reference(listing: Listing, config: Mapping[str, Any]) -> dict[str, Kind]:
+def files_by_reference(listing: Listing, config: Mapping[str, Any]) -> dict[str, FileKind]:
     """Those that other files name."""
-    found: dict[str, Kind] = {}
+    found: dict[str, FileKind] = {}
     for folder in (POOLING, *module_folders(listing)):
         found |= part_files(folder, _names(listing, folder))
     roots = ["custom_generate/generate.py", *(file_of_class(module["type"]) for module in read_modules(listing))]
@@ -45,7 +45,7 @@ def files_by_reference(listing: Listing, config: Mapping[str, Any]) -> dict[str,
     return code_files(listing, [*roots, *named_code(settings)]) | found
 
 
-def output_paths(found: Mapping[str, Kind]) -> dict[str, str]:
+def output_paths(found: Mapping[str, FileKind]) -> dict[str, str]:
     """Each file's path in an output. Macs and exFAT cannot hold two names that differ only in case."""
     first = {path.casefold(): path for path in sorted(found, reverse=True)}
     return {path: kinds.CARD if path.casefold() == kinds.CARD.casefold() else path for path in sorted(first.values())}

@@ -11,7 +11,7 @@ from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.safetensors import Incomplete, read_header
 from convlib.sources.edited import EditedFile
-from convlib.sources.kinds import DATA, IN_PROGRESS, INDEX, MIB, SETTINGS, TEMPLATE, VOCABULARY, Kind
+from convlib.sources.kinds import DATA, IN_PROGRESS, INDEX, MIB, SETTINGS, TEMPLATE, VOCABULARY, FileKind
 from convlib.sources.listing import DeadLink, Listing
 
 LFS_POINTER = b"version https://git-lfs"
@@ -41,7 +41,7 @@ def arrived(listing: Listing, path: str) -> SourceFile:
     return file
 
 
-def checked(listing: Listing, path: str, kind: Kind) -> SourceFile:
+def checked(listing: Listing, path: str, kind: FileKind) -> SourceFile:
     """The file, in UTF-8 with no byte order mark. Loaders fail on one, or put it into every prompt."""
     try:
         return _checked(arrived(listing, path), path, kind)
@@ -54,7 +54,7 @@ def read_settings(listing: Listing, path: str) -> dict[str, Any]:
     return checked(listing, path, SETTINGS).read_json()
 
 
-def _checked(file: SourceFile, path: str, kind: Kind) -> SourceFile:
+def _checked(file: SourceFile, path: str, kind: FileKind) -> SourceFile:
     if kind.limit and file.size > kind.limit:
         raise ConvlibError(
             f"{path} has {file.size:,} bytes, over the limit of {kind.limit // MIB} MiB for a model's {kind.name}. "
@@ -68,7 +68,7 @@ def _checked(file: SourceFile, path: str, kind: Kind) -> SourceFile:
     return file
 
 
-def _verdict(file: SourceFile, kind: Kind) -> bytes:
+def _verdict(file: SourceFile, kind: FileKind) -> bytes:
     start = file.read(0, min(file.size, len(LFS_POINTER)))
     if start == LFS_POINTER:
         raise Incomplete(f"{file.name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
@@ -95,7 +95,7 @@ def _unmarked(file: SourceFile) -> SourceFile:
         raise ConvlibError(f"{file.name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
 
-def _check_json(file: SourceFile, kind: Kind) -> None:
+def _check_json(file: SourceFile, kind: FileKind) -> None:
     """A file that was cut short must not be copied into an output."""
     text, is_large = file.read(), kind in (VOCABULARY, INDEX)
     if not is_large and text.count(b"[") + text.count(b"{") > MOST_BRACKETS:

@@ -155,7 +155,7 @@ class Reading:
                     files[output_path] = self._side_file(path, found[path])
         return dict(sorted(files.items()))
 
-    def _side_file(self, path: str, kind: kinds.Kind) -> SourceFile:
+    def _side_file(self, path: str, kind: kinds.FileKind) -> SourceFile:
         if not self.fetches and kind is not kinds.SETTINGS and self.listing.origin.on_hub:
             return arrived(self.listing, path)
         return checked(self.listing, path, kind)

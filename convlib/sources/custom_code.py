@@ -7,7 +7,7 @@ from typing import Any
 
 from convlib.sources import kinds
 from convlib.sources.checking import checked, is_expected
-from convlib.sources.kinds import Kind
+from convlib.sources.kinds import FileKind
 from convlib.sources.listing import Listing, is_hidden, stays_inside
 
 RELATIVE_IMPORT = r"(?m)^[ \t]*from[ \t]+(\.+)([\w.]*)[ \t]+import[ \t]+(\([^()]*\)|.*)"
@@ -38,9 +38,9 @@ def file_of_class(name: str) -> str:
     return name.rpartition("--")[2].rpartition(".")[0].replace(".", "/") + ".py"
 
 
-def code_files(listing: Listing, roots: Iterable[str]) -> dict[str, Kind]:
+def code_files(listing: Listing, roots: Iterable[str]) -> dict[str, FileKind]:
     """Those of the roots that are there, all that they import, and the vocabularies and the like that they name."""
-    found: dict[str, Kind] = {}
+    found: dict[str, FileKind] = {}
     pending = list(roots)
     while pending:
         path = posixpath.normpath(pending.pop())

@@ -20,22 +20,22 @@ IN_PROGRESS = (".incomplete", ".part", ".partial", ".aria2", ".crdownload", ".tm
 DIGITS = "0123456789"
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     name: str
     limit: int | None
     """The most bytes that such a file may have."""
 
 
-SETTINGS = Kind("settings", 8 * MIB)
+SETTINGS = FileKind("settings", 8 * MIB)
 # It lists every added token, and a speech model has tens of thousands.
-TOKENIZER_SETTINGS = Kind("tokenizer settings", 16 * MIB)
-VOCABULARY = Kind("vocabulary", 64 * MIB)
-TEMPLATE = Kind("chat template", MIB)
-MODEL_CARD = Kind("model card", 8 * MIB)
-LICENCE = Kind("licence", 8 * MIB)
-CODE = Kind("code", 8 * MIB)
-INDEX = Kind("index", 64 * MIB)
-DATA = Kind("data", None)
+TOKENIZER_SETTINGS = FileKind("tokenizer settings", 16 * MIB)
+VOCABULARY = FileKind("vocabulary", 64 * MIB)
+TEMPLATE = FileKind("chat template", MIB)
+MODEL_CARD = FileKind("model card", 8 * MIB)
+LICENCE = FileKind("licence", 8 * MIB)
+CODE = FileKind("code", 8 * MIB)
+INDEX = FileKind("index", 64 * MIB)
+DATA = FileKind("data", None)
 """What the model's code, its processor or a sentence-transformers module loads, and convlib only copies."""
 
 NAMES = {
@@ -102,7 +102,7 @@ SECRETS = ("secret", "credential", "passw")
 PRIVATE_WORDS = {"token", "key", "keys", "auth", "env", "private", "bak", "backup", "old", "orig", "copy"}
 
 
-def carried_kind(name: str) -> Kind | None:
+def carried_kind(name: str) -> FileKind | None:
     """The kind of a file that goes with every model that has one."""
     if name in KIND_OF:
         return KIND_OF[name]

@@ -12,7 +12,7 @@ from convlib.model.config import setting
 from convlib.sources import kinds
 from convlib.sources.checking import checked, read_settings
 from convlib.sources.edited import EditedFile
-from convlib.sources.kinds import MODULES, Kind
+from convlib.sources.kinds import MODULES, FileKind
 from convlib.sources.listing import Listing, is_hidden, stays_inside
 
 # The second is loaded only if the first is not there.
@@ -43,7 +43,7 @@ def module_folders(listing: Listing) -> list[str]:
     return list(filter(None, folders))
 
 
-def part_files(folder: str, names: list[str]) -> dict[str, Kind]:
+def part_files(folder: str, names: list[str]) -> dict[str, FileKind]:
     """Of the names in the folder of a module or a second tokenizer, those that its loader reads."""
     weights = next((name for name in MODULE_WEIGHTS if name in names), None)
     found = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from convlib.steps.base import Step, complete
 
@@ -28,9 +28,12 @@ def after(value: T | Awaiting[T], function: Callable[[T], U | Awaiting[U]]) -> U
 
     def guess() -> U | Awaiting[U] | None:
         likely = value.guess()
-        return None if likely is None else after(likely, function)
+        return None if likely is None else go_on(likely)
 
-    return Awaiting(value.steps, lambda: after(value.then(), function), guess)
+    def go_on(outcome: Any) -> U | Awaiting[U]:
+        return after(outcome, function)
+
+    return Awaiting(value.steps, lambda: go_on(value.then()), guess)
 
 
 def guessed(value: T | Awaiting[T] | None) -> T | None:

@@ -19,9 +19,11 @@ COPY = "COPY"
 TYPE_NAMES = (*FLOATS, *(name for name, row in TYPES.items() if row.encoder), KEEP)
 
 if TYPE_CHECKING:
-    PresetName = TypeName = str
+    PresetName = str
+    TypeName = str
 else:
-    PresetName, TypeName = Literal[(*PRESETS, *ALIASES, COPY)], Literal[TYPE_NAMES]
+    PresetName = Literal[(*PRESETS, *ALIASES, COPY)]
+    TypeName = Literal[TYPE_NAMES]
 
 
 class Quantizing(Options, frozen=True, kw_only=True):

@@ -17,9 +17,9 @@ from convlib.tensor.dtypes import FLOATS
 from convlib.tensor.encoding import encode
 from convlib.tensor.mlx_encoding import MODES, MlxEncoding, mlx_encoding
 
-Settings = Mapping[str, Any]
+Quantization = Mapping[str, Any]
 """`group_size`, `bits` and `mode`, as in a config's `quantization`. MLX's defaults fill any that is absent."""
-Advice = bool | Settings
+Advice = bool | Quantization
 """What a loader would do with a module: keep it, quantize it as asked, or quantize it with settings of its own."""
 
 
@@ -88,7 +88,7 @@ def quantize(
     tensors: Mapping[str, Tensor],
     modules: Mapping[str, Advice],
     options: QuantizingOptions,
-    default: Settings | None = None,
+    default: Quantization | None = None,
 ) -> Quantized:
     """Encode `PATH.weight` for each module path, as the first matching rule or else the advice says.
 
@@ -98,7 +98,7 @@ def quantize(
     asked = options.encoding
     rules = assign(options.rules, {path: [f"{path}.weight"] for path in modules})
     encodings: dict[str, MlxEncoding] = {}
-    entries: dict[str, Settings] = {}
+    entries: dict[str, Quantization] = {}
     ragged: dict[tuple[int, int], list[str]] = {}
     for path, advice in modules.items():
         weight = tensors[f"{path}.weight"]
@@ -146,7 +146,7 @@ def settings_of(encoding: MlxEncoding) -> dict[str, Any]:
     return {"group_size": encoding.group_size, "bits": encoding.bits, "mode": encoding.mode}
 
 
-def _encoding(settings: Settings, options: QuantizingOptions) -> MlxEncoding:
+def _encoding(settings: Quantization, options: QuantizingOptions) -> MlxEncoding:
     mode = settings.get("mode", "affine")
     fit = options.chosen_fit if mode == "affine" else "range"
     return mlx_encoding(mode, settings.get("bits"), settings.get("group_size"), fit)

@@ -9,7 +9,7 @@ from convlib.model import Model
 from convlib.model.config import text_config
 from convlib.reports.inspect.adapter import adapter_facts, adapter_problems
 from convlib.reports.inspect.checks import config_problems, index_notes, index_problems
-from convlib.reports.inspect.contents import Contents, Entry, Module
+from convlib.reports.inspect.contents import Contents, Module, TensorInfo
 from convlib.sources.checkpoint import Reading
 from convlib.sources.kinds import ADAPTER_CONFIG
 from convlib.sources.quantized.packing import Packing, recognise
@@ -73,12 +73,12 @@ def _facts(model: Model) -> dict[str, Any]:
     return {fact: value for fact, value in (named | sizes).items() if type(value) in (str, int)}
 
 
-def _entries(model: Model, packing: Packing) -> list[Entry]:
+def _entries(model: Model, packing: Packing) -> list[TensorInfo]:
     counts = dict.fromkeys(packing.activation_scales, 0)
     for weight in packing.weights:
         counts |= {**dict.fromkeys(weight.parts, 0), weight.parts[0]: math.prod(weight.shape)}
     return [
-        Entry(
+        TensorInfo(
             name, tensor.shape, tensor.dtype, tensor.nbytes, tensor.leaves[0].file.name, counts.get(name, tensor.size)
         )
         for name, tensor in sorted(model.tensors.items(), key=lambda item: layer_order(item[0]))

@@ -8,7 +8,7 @@ from convlib.tensor.base import Shape
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     """One tensor, as stored."""
 
     name: str
@@ -34,7 +34,7 @@ class Contents:
     format: str
     architecture: dict[str, Any]
     files: dict[str, int]
-    tensors: list[Entry]
+    tensors: list[TensorInfo]
     quantized: list[Module]
     problems: list[str] = field(default_factory=list)
     """Each says how the model is broken."""

@@ -10,7 +10,7 @@ from convlib.files import SourceFile
 from convlib.formats.gguf import TYPES, Header, read_header
 from convlib.formats.safetensors import Incomplete
 from convlib.formats.shards import layer_order
-from convlib.reports.inspect.contents import Contents, Entry, Module
+from convlib.reports.inspect.contents import Contents, Module, TensorInfo
 from convlib.sources.checkpoint import Reading
 from convlib.sources.quantized.schemes import Scheme
 
@@ -48,7 +48,7 @@ def gguf_contents(source: str, reading: Reading) -> Contents:
     first = next(iter(headers.values()))
     placed = [(name, tensor, file) for file, header in headers.items() for name, tensor in header.tensors.items()]
     placed.sort(key=lambda item: layer_order(item[0]))
-    entries = [Entry(name, t.shape, t.type, t.data.nbytes, file, math.prod(t.shape)) for name, t, file in placed]
+    entries = [TensorInfo(name, t.shape, t.type, t.data.nbytes, file, math.prod(t.shape)) for name, t, file in placed]
     modules = [
         Module(entry.name.removesuffix(".weight"), _scheme(entry.dtype), entry.parameters, entry.bytes)
         for entry in entries
@@ -94,7 +94,7 @@ def _facts(header: Header) -> dict[str, Any]:
     return {fact: value for fact, value in facts.items() if type(value) in (str, int)}
 
 
-def _disagreements(header: Header, facts: Mapping[str, Any], entries: list[Entry]) -> Iterator[str]:
+def _disagreements(header: Header, facts: Mapping[str, Any], entries: list[TensorInfo]) -> Iterator[str]:
     remedy = "Convert or download the model again."
     names = {entry.name: entry for entry in entries}
     if len(names) != len(entries):

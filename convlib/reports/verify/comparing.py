@@ -26,7 +26,7 @@ from convlib.tensor.stored import Stored
 
 
 @dataclass(frozen=True)
-class Entry:
+class WrittenPart:
     """The segments of one weight, or a header, or a whole side file."""
 
     file: str
@@ -43,7 +43,7 @@ class Entry:
         return Weight(self.name, self.file, sum(made.size for made in self.segments), "damaged" if broken else "ok")
 
 
-def entries(records: Mapping[str, FileRecord]) -> Iterator[Entry]:
+def entries(records: Mapping[str, FileRecord]) -> Iterator[WrittenPart]:
     for path, record in records.items():
         segments = record.with_offsets()
         named = {made.name: [made] for made in segments if made.name}
@@ -51,8 +51,8 @@ def entries(records: Mapping[str, FileRecord]) -> Iterator[Entry]:
             for name in [name for name in named if name.endswith(suffix)]:
                 if (codes := name.removesuffix(suffix) + ".weight") in named:
                     named[codes] += named.pop(name)
-        yield from (Entry(path, "", (made,)) for made in segments if not made.name)
-        yield from (Entry(path, name, tuple(parts)) for name, parts in named.items())
+        yield from (WrittenPart(path, "", (made,)) for made in segments if not made.name)
+        yield from (WrittenPart(path, name, tuple(parts)) for name, parts in named.items())
 
 
 def compare(
@@ -65,7 +65,7 @@ def compare(
     files = {path: LocalFile.open(folder / path) for path in records if (folder / path).is_file()}
     meter = Meter(budget)
 
-    def judge(entry: Entry) -> Weight:
+    def judge(entry: WrittenPart) -> Weight:
         weight = entry.weight(damaged)
         parts = {}
         stored = []

@@ -8,11 +8,11 @@ from humanfriendly import format_size
 from msgspec import Struct
 
 TOTAL_TITLES = ("Type", "Tensors", "Size", "Bits per weight", "Error")
-Kind = Literal["missing", "damaged", "swapped", "stray", "index", "source", "error"]
+FaultKind = Literal["missing", "damaged", "swapped", "stray", "index", "source", "error"]
 
 
 class Fault(Struct, frozen=True):
-    kind: Kind
+    kind: FaultKind
     message: str
     file: str | None = None
     tensors: tuple[str, ...] = ()

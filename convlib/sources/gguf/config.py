@@ -10,7 +10,7 @@ from convlib.model.llama_cpp import GEMMA_PERIOD, gemma_query_scalar
 from convlib.sources.gguf.rope import rope_config
 from convlib.sources.gguf.unread import Unread
 
-Settings = dict[str, Any]
+ConfigValues = dict[str, Any]
 
 # Converters write these for any model, at values that change nothing.
 NEUTRAL = {
@@ -26,7 +26,7 @@ IDLE_KEYS = ("vocab_size", "attention.layer_norm_epsilon")
 MAX_LAYERS = 512
 
 
-def restored_config(source: Unread) -> tuple[Settings, Widths]:
+def restored_config(source: Unread) -> tuple[ConfigValues, Widths]:
     if source.architecture not in ARCHITECTURES:
         raise source.refusal(f"is a {source.architecture!r:.40} model, and none of {', '.join(ARCHITECTURES)}")
     widths, context = _widths(source), source.count("context_length")
@@ -69,27 +69,27 @@ def _widths(source: Unread) -> Widths:
     )
 
 
-def _partial_rotation(rotated: int, head_dim: int) -> Settings:
+def _partial_rotation(rotated: int, head_dim: int) -> ConfigValues:
     share = rotated / head_dim
     # Loaders multiply it out and round down.
     exact = share if int(head_dim * share) == rotated else math.nextafter(share, 1)
     return {} if rotated == head_dim else {"partial_rotary_factor": exact}
 
 
-def _named(model_type: str, class_name: str) -> Settings:
+def _named(model_type: str, class_name: str) -> ConfigValues:
     return {"architectures": [f"{class_name}ForCausalLM"], "model_type": model_type}
 
 
-def _experts(source: Unread, key: str) -> Settings:
+def _experts(source: Unread, key: str) -> ConfigValues:
     return {key: source.count("expert_count"), "num_experts_per_tok": source.count("expert_used_count")}
 
 
-def _layer_types(config: Settings, period: int) -> list[str]:
+def _layer_types(config: ConfigValues, period: int) -> list[str]:
     numbers = range(1, config["num_hidden_layers"] + 1)
     return ["sliding_attention" if number % period else "full_attention" for number in numbers]
 
 
-def _llama(source: Unread, config: Settings, widths: Widths) -> Settings:
+def _llama(source: Unread, config: ConfigValues, widths: Widths) -> ConfigValues:
     """Mistral is written as Llama, from which it differs only in a window that GGUF does not record."""
     if source.keys.get("expert_count"):
         return _named("mixtral", "Mixtral") | _experts(source, "num_local_experts") | {"sliding_window": None}
@@ -97,22 +97,22 @@ def _llama(source: Unread, config: Settings, widths: Widths) -> Settings:
     return _named("llama", "Llama") | {"attention_bias": "attn" in biased, "mlp_bias": "ffn" in biased}
 
 
-def _qwen2(source: Unread, config: Settings, widths: Widths) -> Settings:
+def _qwen2(source: Unread, config: ConfigValues, widths: Widths) -> ConfigValues:
     return _named("qwen2", "Qwen2")
 
 
-def _qwen3(source: Unread, config: Settings, widths: Widths) -> Settings:
+def _qwen3(source: Unread, config: ConfigValues, widths: Widths) -> ConfigValues:
     return _named("qwen3", "Qwen3")
 
 
-def _qwen3_moe(source: Unread, config: Settings, widths: Widths) -> Settings:
+def _qwen3_moe(source: Unread, config: ConfigValues, widths: Widths) -> ConfigValues:
     experts = _experts(source, "num_experts")
     inner = source.count("expert_feed_forward_length", widths.inner // experts["num_experts_per_tok"])
     fixed = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
     return _named("qwen3_moe", "Qwen3Moe") | experts | {"moe_intermediate_size": inner} | fixed
 
 
-def _gemma3(source: Unread, config: Settings, widths: Widths) -> Settings:
+def _gemma3(source: Unread, config: ConfigValues, widths: Widths) -> ConfigValues:
     """A scale of queries other than llama.cpp's guess has gone into their norms, and stays there."""
     window = source.count("attention.sliding_window", 0)
     period = source.count("attention.sliding_window_pattern", GEMMA_PERIOD)
@@ -127,11 +127,11 @@ def _gemma3(source: Unread, config: Settings, widths: Widths) -> Settings:
     }
 
 
-def _phi3(source: Unread, config: Settings, widths: Widths) -> Settings:
+def _phi3(source: Unread, config: ConfigValues, widths: Widths) -> ConfigValues:
     return _named("phi3", "Phi3") | {"sliding_window": source.count("attention.sliding_window", 0) or None}
 
 
-def _gpt_oss(source: Unread, config: Settings, widths: Widths) -> Settings:
+def _gpt_oss(source: Unread, config: ConfigValues, widths: Widths) -> ConfigValues:
     source.assume("attention.sliding_window_pattern", 2)
     source.assume("rope.freq_base_swa", config["rope_theta"])
     source.assume("expert_feed_forward_length", widths.inner)
@@ -139,7 +139,7 @@ def _gpt_oss(source: Unread, config: Settings, widths: Widths) -> Settings:
     return _named("gpt_oss", "GptOss") | _experts(source, "num_local_experts") | window
 
 
-ARCHITECTURES: dict[str, Callable[[Unread, Settings, Widths], Settings]] = {
+ARCHITECTURES: dict[str, Callable[[Unread, ConfigValues, Widths], ConfigValues]] = {
     "llama": _llama,
     "qwen2": _qwen2,
     "qwen3": _qwen3,

@@ -12,7 +12,7 @@ from convlib.sources.listing import stays_inside
 
 COMMIT = re.compile("[0-9a-f]{40}")
 DIGEST = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
-Entry = tuple[str, int, str]
+ListedFile = tuple[str, int, str]
 """Path, size and digest."""
 
 
@@ -51,11 +51,11 @@ def _last_commit(repository: Repository) -> str:
     return commit if COMMIT.fullmatch(commit) else ""
 
 
-def _remembered_entries(repository: Repository, commit: str) -> list[Entry]:
+def _remembered_entries(repository: Repository, commit: str) -> list[ListedFile]:
     return json.loads(recall("hub-listing", (repository.endpoint, repository.name, commit)) or "[]")
 
 
-def _ask(repository: Repository, patient: bool) -> tuple[str, list[Entry]]:
+def _ask(repository: Repository, patient: bool) -> tuple[str, list[ListedFile]]:
     """The commit that the revision names now, and its files."""
     if not repository.online:
         raise unreachable(repository, "HF_HUB_OFFLINE is set")
@@ -78,7 +78,7 @@ def _ask(repository: Repository, patient: bool) -> tuple[str, list[Entry]]:
     return commit, entries
 
 
-def _cached_entries(repository: Repository, commit: str) -> list[Entry]:
+def _cached_entries(repository: Repository, commit: str) -> list[ListedFile]:
     """A snapshot's files are links to blobs that are named by their digests."""
     snapshot = repository.snapshot(commit)
     links = [path for path in snapshot.rglob("*") if path.is_symlink() and path.is_file()] if commit else []

@@ -6,7 +6,7 @@ from typing import Any
 
 from convlib.errors import ConvlibError
 from convlib.model.config import Config
-from convlib.passes.quantize.mlx import Advice, Settings, settings_of
+from convlib.passes.quantize.mlx import Advice, Quantization, settings_of
 from convlib.tasks.targets.mlx.replaying import replay, with_stacks
 from convlib.tasks.targets.mlx.tracing import OTHER_MEDIA, trace
 from convlib.tensor.base import Tensor
@@ -66,7 +66,7 @@ def load(
     return Loaded(chosen, loaded, modules, traced.unusual, traced.unused, traced.mlx)
 
 
-def _advised(advice: bool | dict[str, Any], columns: int, asked: Settings) -> Advice:
+def _advised(advice: bool | dict[str, Any], columns: int, asked: Quantization) -> Advice:
     if isinstance(advice, bool):
         return advice
     if "fallback_group_size" in advice:
