@@ -80,7 +80,7 @@ def own_the_process() -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Skip the interpreter's teardown, which takes a tenth of a second once Numba is loaded."""
+    """Skip the interpreter's teardown, which takes long after a large plan."""
     for stream in (sys.stdout, sys.stderr):
         # A signal may arrive in the middle of a write, and a pipe may be closed.
         with suppress(OSError, RuntimeError):

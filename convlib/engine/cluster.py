@@ -18,8 +18,8 @@ from uuid import uuid4
 from convlib.engine import worker
 from convlib.engine.executor import Digests
 from convlib.engine.groups import group_segments
-from convlib.engine.local import LocalExecutor, step_memory
-from convlib.engine.memory import tile_budget
+from convlib.engine.local import LocalExecutor
+from convlib.engine.memory import step_memory, tile_budget
 from convlib.engine.segments import Segment
 from convlib.errors import Cancelled, ConvlibError
 from convlib.files import LocalFile

@@ -14,7 +14,7 @@ from xxhash import xxh3_64
 from convlib.engine.digests import InputDigests
 from convlib.engine.executor import Digests
 from convlib.engine.groups import Group, group_segments, share_equal_tensors
-from convlib.engine.memory import MIB, MemoryPool, tile_budget, too_large
+from convlib.engine.memory import MIB, MemoryPool, step_memory, tile_budget
 from convlib.engine.pages import flush
 from convlib.engine.segments import Segment
 from convlib.errors import BadValues, Cancelled
@@ -32,14 +32,6 @@ EMPTY_DIGEST = xxh3_64().hexdigest()
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def step_memory(step: Computation, budget: int) -> int:
-    """What a Step takes, with the joined copy of its outputs. Raises if that is over the budget."""
-    size = step.working_bytes + step.file.size
-    if size > budget:
-        raise too_large(f"The step {step.name} needs {size:,} bytes", size)
-    return size
 
 
 class _Order:

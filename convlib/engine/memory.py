@@ -7,6 +7,7 @@ from threading import Condition
 import numpy as np
 
 from convlib.errors import ConvlibError
+from convlib.steps import Computation
 
 MIB = 1 << 20
 DEFAULT_MEMORY = 512 * MIB
@@ -47,6 +48,14 @@ def beside_plan(memory: int, plan: int) -> int:
 def too_large(fault: str, size: int) -> ConvlibError:
     needed = -(-(size + RESERVED) // MIB)
     return ConvlibError(f"{fault}. Set memory to {needed}M or more.")
+
+
+def step_memory(step: Computation, budget: int) -> int:
+    """What a Step takes, with the joined copy of its outputs. Raises if that is over the budget."""
+    size = step.working_bytes + step.file.size
+    if size > budget:
+        raise too_large(f"The step {step.name} needs {size:,} bytes", size)
+    return size
 
 
 class MemoryPool:
