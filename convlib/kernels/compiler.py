@@ -24,25 +24,26 @@ class Compiler:
 
     def compile(self, name: str, *details: object) -> bytes:
         """`machine_code.compile_kernel`, in the other process."""
-        process = self._process = self._process or _start()
+        path = [os.path.abspath(folder) for folder in sys.path]
+        self._process = self._process or _start(path)
         try:
-            pickle.dump((sys.path, name, *details), process.stdin)
-            process.stdin.flush()
-            code, failure = pickle.load(process.stdout)
+            pickle.dump((path, name, *details), self._process.stdin)
+            self._process.stdin.flush()
+            code, failure = pickle.load(self._process.stdout)
         except BaseException as error:
             self.stop()
             if isinstance(error, EOFError | BrokenPipeError):
                 raise RuntimeError(f"The process that compiled {name} died, perhaps for lack of memory") from None
             raise
         self._compiled += 1
-        if self._compiled % KERNELS_PER_PROCESS == 0:
+        if self._compiled == KERNELS_PER_PROCESS:
             self.stop()
         if failure:
             raise RuntimeError(f"{name} cannot be compiled:\n{failure}")
         return code
 
     def stop(self) -> None:
-        process, self._process = self._process, None
+        process, self._process, self._compiled = self._process, None, 0
         if process:
             process.kill()
             process.communicate()
@@ -52,22 +53,24 @@ COMPILER = Compiler()
 atexit.register(COMPILER.stop)
 
 
-def _start() -> subprocess.Popen[bytes]:
-    # -P keeps the current folder, which may hold a model's own code, off the path. A session keeps Ctrl-C away.
+def _start(path: list[str]) -> Any:
+    # Not in the current folder, which may be deleted or hold a model's code. Its own session keeps Ctrl-C away.
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(path)},
+        cwd=os.sep,
         start_new_session=True,
     )
 
 
 def _serve() -> None:
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        sys.path[:], *request = pickle.load(sys.stdin.buffer)
+    requests: Any = sys.stdin.buffer
+    while requests.peek(1):
+        sys.path[:], *request = pickle.load(requests)
         try:
             from convlib.kernels.machine_code import compile_kernel
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 
-from convlib.kernels.compiler import KERNELS_PER_PROCESS
+from convlib.kernels.compiler import COMPILER, KERNELS_PER_PROCESS
 from convlib.kernels.native import native
 
 KERNELS = """
@@ -108,6 +109,16 @@ def test_a_compiler_that_dies_is_named_and_replaced(probe, tmp_path, monkeypatch
     with pytest.raises(RuntimeError, match="kernels:dies died"):
         native("probe.kernels:dies", 0)()
     assert native("probe.kernels:filler", 2)(np.zeros((1, 1)), np.ones((1, 1)), 1.0, 1, None) == 1
+
+
+def test_the_compiler_outlives_the_folder_that_it_was_started_in(probe, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVLIB_CACHE", str(tmp_path))
+    COMPILER.stop()
+    (tmp_path / "gone").mkdir()
+    with contextlib.chdir(tmp_path / "gone"):
+        first = native("probe.kernels:process_id", -1)()
+    (tmp_path / "gone").rmdir()
+    assert native("probe.kernels:process_id", -2)() == first
 
 
 def test_later_processes_compile_nothing_until_the_cache_or_a_source_changes(tmp_path):
