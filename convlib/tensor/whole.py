@@ -1,7 +1,6 @@
 """A tensor that MLX computes in one piece, for the few operations that convlib cannot tile."""
 
 import json
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from convlib.errors import BadValues
 from convlib.tensor.base import Box, Needs, Tensor, Tile, cut, raw_bytes, whole
 from convlib.tensor.dtypes import LONG_NAMES, numpy_dtype
+from convlib.tracer.children import ChildFailed, run_child
 
 PROCESS_BYTES = 40 << 20
 
@@ -42,16 +42,12 @@ class Whole(Tensor):
         return PROCESS_BYTES + 4 * self.elements + self.nbytes + 2 * sum(source.nbytes for source in self.sources)
 
     def compute(self, box: Box, inputs: Sequence[Any], tile: Tile) -> np.ndarray:
-        import subprocess
-
         sources = [(source.shape, LONG_NAMES[source.dtype], source.nbytes) for source in self.sources]
         header = json.dumps([self.program, sources]).encode() + b"\n"
         request = b"".join([header, *(raw_bytes(tile.contiguous(array)) for array in inputs)])
         # An imported program is bound to the process's first stream, which only one thread may use.
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", "convlib.tracer.compute"], input=request, capture_output=True
-        )
-        if child.returncode:
-            reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {child.returncode}"
-            raise BadValues(f"could not be computed by MLX ({reason}). Run again, with more memory free")
-        return cut(np.frombuffer(child.stdout, numpy_dtype(self.dtype)).reshape(self.shape), box)
+        try:
+            result = run_child("convlib.tracer.compute", request)
+        except ChildFailed as reason:
+            raise BadValues(f"could not be computed by MLX ({reason}). Run again, with more memory free") from None
+        return cut(np.frombuffer(result, numpy_dtype(self.dtype)).reshape(self.shape), box)

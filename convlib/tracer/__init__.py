@@ -1,7 +1,10 @@
-"""The child process that asks mlx-lm or mlx-vlm how it would load a checkpoint.
+"""Asking another program what it would do to a checkpoint, in a child process that sees no weight.
 
-It runs their own loader on unevaluated arrays, and so never sees a weight. A request arrives as JSON on standard input
-and the answer leaves on standard output. It patches its process freely, and imports nothing else of convlib.
+A request arrives as JSON on standard input and the answer leaves on standard output. A child patches its process
+freely. `children` and `replaying` are the parent's side, and `llama_cpp` asks llama.cpp's converter.
+
+The other modules are the child that asks mlx-lm or mlx-vlm how it would load the checkpoint. It runs their own loader
+on unevaluated arrays, and imports nothing else of convlib.
 """
 
 

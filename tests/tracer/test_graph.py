@@ -9,14 +9,13 @@ import msgspec
 import numpy as np
 import pytest
 
-from convlib.tasks.targets.mlx.replaying import replay
-from convlib.tasks.targets.mlx.tracing import Operation
 from convlib.tensor.base import cut
 from convlib.tensor.stored import constant
 from convlib.tensor.tiling import boxes
 from convlib.tensor.whole import Whole
 from convlib.tracer import Refusal
 from convlib.tracer.graph import record
+from convlib.tracer.replaying import Operation, replay
 from tests.support.models import BF16, random_weights
 
 SHAPES = {"a": (6, 4, 8), "b": (6, 4, 8), "row": (8,)}
@@ -60,7 +59,7 @@ def replayed(functions, weights, folder):
     }
     recorded = record(function, {name: mx.zeros_like(arrays[name]) for name in sorted(arrays)}, folder)
     operations = msgspec.json.decode(json.dumps(recorded["operations"]), type=list[Operation])
-    tensors = replay(operations, recorded["outputs"], {name: constant(weight) for name, weight in weights.items()})
+    tensors = replay(operations, recorded["outputs"], [constant(weights[name]) for name in sorted(weights)])
     return tensors, function(arrays), recorded["unused"]
 
 

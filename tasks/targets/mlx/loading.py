@@ -7,12 +7,12 @@ from typing import Any
 from convlib.errors import ConvlibError
 from convlib.model.config import Config
 from convlib.passes.quantize.mlx import Advice, Quantization, settings_of
-from convlib.tasks.targets.mlx.replaying import replay, with_stacks
-from convlib.tasks.targets.mlx.tracing import OTHER_MEDIA, trace
+from convlib.tasks.targets.mlx.tracing import OTHER_MEDIA, in_traced_order, trace
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast_floats
 from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
 from convlib.tensor.mlx_encoding import MlxEncoding, mlx_encoding
+from convlib.tracer.replaying import replay
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def load(
     chosen, traced = trace(config, tensors, loader, preset)
     if traced.wants_settings:
         chosen, traced = trace(config, tensors, loader, preset, asked)
-    loaded = replay(traced.operations, traced.outputs, with_stacks(tensors, traced.stacks))
+    loaded = replay(traced.operations, traced.outputs, in_traced_order(tensors, traced.stacks))
     target = SHORT_NAMES.get(dtype or traced.dtype, "")
     if target in FLOATS:
         kept = set(traced.uncast)

@@ -1,40 +1,29 @@
 """Asking the tracer's child process about a checkpoint, once for each config, set of headers and installed upstream."""
 
 import json
-import os
-import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from threading import Thread
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 from xxhash import xxh3_128_hexdigest
 
-from convlib.cache import recall, remember
 from convlib.errors import ConvlibError, some
-from convlib.files import stamp
 from convlib.model.config import Config, setting, text_config
 from convlib.model.names import expert_stacks
 from convlib.tensor.base import Shape, Tensor
 from convlib.tensor.dtypes import LONG_NAMES
+from convlib.tensor.layout import stack
+from convlib.tracer.children import ChildFailed, ChildTimedOut, recall_reply, remember_reply, run_child
+from convlib.tracer.replaying import Operation
 
 PACKAGES = {"mlx-lm": "mlx_lm", "mlx-vlm": "mlx_vlm"}
 INSTALL_VLM = "Run `pip install '.[vlm]'` in convlib's folder, or `pip install 'mlx-vlm<0.9'`"
 OTHER_MEDIA = ("vision_config", "audio_config")
 TIME_LIMIT = 300
-
-
-class Operation(NamedTuple):
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    inputs: tuple[int, ...]
-    """The index of an earlier operation, or `~n` for the nth source in the order of their names."""
-    arguments: list[Any]
 
 
 class Trace(Struct, frozen=True):
@@ -66,12 +55,6 @@ class _Reply(Struct):
     """The code that the child ran."""
 
 
-class _Entry(Struct):
-    stamps: dict[str, tuple[int, ...]]
-    reply: msgspec.Raw
-    """Decoded only if the stamps hold, since another version of the tracer may have written it."""
-
-
 def trace(
     config: Config,
     tensors: Mapping[str, Tensor],
@@ -90,13 +73,13 @@ def trace(
     loaders = [name for name in wanted if name in installed]
     request = _request(tensors, config=config, loaders=loaders, preset=preset, settings=settings)
     key = (xxh3_128_hexdigest(request), installed)
-    reply = _recalled(key)
+    reply = recall_reply(key, _Reply)
     if reply is None:
         text = _run_child(request, architecture)
         reply = msgspec.json.decode(text, type=_Reply)
         # Refusals are not remembered: installing a package can mend one.
         if reply.trace:
-            remember("traces", key, msgspec.json.encode(_Entry(_stamps(reply.files), msgspec.Raw(text))))
+            remember_reply(key, text, reply.files)
     if reply.refusal:
         raise ConvlibError(f"{reply.loader} cannot load this {architecture}: {reply.refusal}.")
     if not reply.trace:
@@ -123,23 +106,12 @@ def _request(tensors: Mapping[str, Tensor], **rest: Any) -> bytes:
     return json.dumps({**rest, "kinds": described, "tensors": numbers, "stacks": sorted(stacks)}).encode()
 
 
-def _recalled(key: object) -> _Reply | None:
-    """An earlier reply, unless any of the code that made it has changed since."""
-    stored = recall("traces", key)
-    if stored is None:
-        return None
-    entry = msgspec.json.decode(stored, type=_Entry)
-    if _stamps(entry.stamps) != entry.stamps:
-        return None
-    return msgspec.json.decode(entry.reply, type=_Reply)
-
-
-def _stamps(files: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    stamps = {}
-    for file in files:
-        with suppress(OSError):
-            stamps[file] = stamp(os.stat(file))
-    return stamps
+def in_traced_order(tensors: Mapping[str, Tensor], stacks: Sequence[tuple[str, str, int]]) -> list[Tensor]:
+    """The sources as the trace has them."""
+    sources = dict(tensors)
+    for before, after, count in stacks:
+        sources[f"{before}*{after}"] = stack([sources.pop(f"{before}{number}{after}") for number in range(count)])
+    return [sources[name] for name in sorted(sources)]
 
 
 def _check(config: Config, tensors: Mapping[str, Tensor]) -> None:
@@ -160,17 +132,13 @@ def _installed() -> dict[str, str]:
 
 
 def _run_child(request: bytes, architecture: str) -> bytes:
-    import subprocess
-
     # The kernels' loader takes 30 ms to import, and this process would only be waiting.
     Thread(target=import_module, args=["llvmlite.binding"]).start()
-    # -P keeps the working folder, which may be a model's with code in it, off the import path.
-    command = [sys.executable, "-P", "-m", "convlib.tracer"]
     try:
-        child = subprocess.run(command, input=request, capture_output=True, timeout=TIME_LIMIT)
-    except subprocess.TimeoutExpired:
+        return run_child("convlib.tracer", request, TIME_LIMIT)
+    except ChildTimedOut:
         raise ConvlibError(f"Building an empty {architecture} took {TIME_LIMIT} s. Check its config.json.") from None
-    if child.returncode:
-        reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {child.returncode}"
-        raise ConvlibError(f"MLX stopped while planning {architecture} ({reason}). Check that `import mlx.nn` works.")
-    return child.stdout
+    except ChildFailed as reason:
+        raise ConvlibError(
+            f"MLX stopped while planning {architecture} ({reason}). Check that `import mlx.nn` works."
+        ) from None

@@ -1,35 +1,32 @@
-"""Turning the operations of a trace into lazy tensors."""
+"""The operations that every tracer records, and turning them into lazy tensors."""
 
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from convlib.tasks.targets.mlx.tracing import Operation
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast
 from convlib.tensor.dtypes import SHORT_NAMES
 from convlib.tensor.elementwise import arithmetic
-from convlib.tensor.layout import broadcast, concatenate, reinterpret, reshape, slice_axis, stack, transpose
+from convlib.tensor.layout import broadcast, concatenate, reinterpret, reshape, slice_axis, transpose
 from convlib.tensor.stored import Constant
 from convlib.tensor.whole import Whole
 
 
-def with_stacks(tensors: Mapping[str, Tensor], stacks: Sequence[tuple[str, str, int]]) -> dict[str, Tensor]:
-    """The sources as the trace has them."""
-    sources = dict(tensors)
-    for before, after, count in stacks:
-        sources[f"{before}*{after}"] = stack([sources.pop(f"{before}{number}{after}") for number in range(count)])
-    return sources
+class Operation(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    inputs: tuple[int, ...]
+    """The index of an earlier operation, or `~n` for the nth source."""
+    arguments: list[Any]
 
 
-def replay(
-    operations: Sequence[Operation], outputs: Mapping[str, int], sources: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    in_order = [sources[name] for name in sorted(sources)]
+def replay(operations: Sequence[Operation], outputs: Mapping[str, int], sources: Sequence[Tensor]) -> dict[str, Tensor]:
     results: list[Tensor] = []
 
     def at(index: int) -> Tensor:
-        return results[index] if index >= 0 else in_order[~index]
+        return results[index] if index >= 0 else sources[~index]
 
     for operation in operations:
         tensor = _apply(operation, [at(index) for index in operation.inputs])
