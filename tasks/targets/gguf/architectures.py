@@ -211,14 +211,8 @@ ARCHITECTURES = {
 
 
 def read_architecture(config: Config) -> tuple[Architecture, Sizes]:
-    if not config:
-        raise ConvlibError("The source has no config.json, which GGUF needs. Put the model's own beside its weights.")
+    """The config's model_type must be one of ARCHITECTURES."""
     model_type = setting(config, "model_type", str)
-    if model_type not in ARCHITECTURES:
-        raise ConvlibError(
-            f"The gguf target does not write {model_type!r} models, only {', '.join(ARCHITECTURES)}. "
-            "Use llama.cpp's convert_hf_to_gguf.py for this one."
-        )
     architecture = ARCHITECTURES[model_type]
     own = setting(config, "text_config", dict, {}) if model_type == "gemma3" else config
     config = with_classic_rope({**architecture.defaults, **own, "model_type": model_type})

@@ -58,17 +58,10 @@ def backbone(tensors: Mapping[str, Tensor]) -> Scope:
     return Scope(dict(tensors), prefix)
 
 
-def check_all_taken(scope: Scope, architecture: str, sees: bool) -> list[str]:
-    """Returns a note on what was dropped, if the user would miss it."""
+def check_all_taken(scope: Scope, architecture: str, sees: bool) -> None:
     left = [name for name in scope.left if not RECOMPUTED.fullmatch(name)]
     if strays := [name for name in left if not (sees and in_other_tower(name))]:
         raise ConvlibError(
             f"llama.cpp's {architecture} has no place for {some(strays, 3)}. "
             "Check that config.json belongs to these weights, or choose another target."
         )
-    if not left:
-        return []
-    return [
-        f"llama.cpp keeps the vision tower ({len(left):,} tensors) in a file of its own, which convlib does not write. "
-        "For images, add the one from convert_hf_to_gguf.py --mmproj."
-    ]

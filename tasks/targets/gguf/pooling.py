@@ -1,7 +1,7 @@
 """How a sentence-transformers model makes one vector of a text. llama.cpp pools and normalizes, and does no more."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
@@ -27,13 +27,14 @@ class _Module(Struct):
         return self.type.rpartition(".")[2]
 
 
-def pooling_keys(files: Mapping[str, SourceFile], architecture: str) -> dict[str, Value]:
+def pooling_keys(files: Mapping[str, SourceFile], architecture: str, written: Collection[str] = ()) -> dict[str, Value]:
+    """`written` are the folders of the further modules whose weights the file holds."""
     modules = read_typed(files[MODULES], list[_Module]) if MODULES in files else []
     if modules and TRANSFORMER in files and files[TRANSFORMER].read_json().get("do_lower_case"):
         raise ConvlibError(f"{TRANSFORMER} has do_lower_case, which llama.cpp cannot do. {REMEDY}")
     keys = {}
     for module in modules:
-        if module.kind not in COMPUTED:
+        if module.kind not in COMPUTED and not (module.path and module.path in written):
             raise ConvlibError(
                 f"{MODULES} lists a {module.kind!r:.40} module, which llama.cpp does not compute. {REMEDY}"
             )

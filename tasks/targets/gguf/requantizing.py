@@ -25,8 +25,8 @@ TYPE_KEYS = ("general.quantization_version", "general.file_type")
 
 
 @dataclass(frozen=True)
-class _Merged:
-    """A GGUF with the changes that adapters make to it."""
+class Contents:
+    """What a GGUF holds, or would hold."""
 
     metadata: dict[str, Value]
     tensors: Mapping[str, GgufTensor | Tensor]
@@ -37,7 +37,12 @@ class _Merged:
 
 def requantize(model: Model, header: Header, options: Quantizing) -> Quantized:
     """Its metadata is that of the whole file. `model` is the GGUF as stored, or restored and merged with adapters."""
-    source = _merged(model, header) if model.adapters else _Merged(header.metadata, header.tensors)
+    source = _merged(model, header) if model.adapters else Contents(header.metadata, header.tensors)
+    return quantize_file(source, options)
+
+
+def quantize_file(source: Contents, options: Quantizing) -> Quantized:
+    """What llama-quantize makes of the file."""
     traits = Traits.from_metadata(source.metadata)
     quantized = quantize(source.tensors, options, traits, source.source_names, merged=source.changed)
     # New imatrix keys must not mix with old ones.
@@ -52,7 +57,7 @@ def requantize(model: Model, header: Header, options: Quantizing) -> Quantized:
     return replace(quantized, metadata=metadata, tensors=tensors)
 
 
-def _merged(model: Model, header: Header) -> _Merged:
+def _merged(model: Model, header: Header) -> Contents:
     """Write the model with its adapters and without them, and apply to the file only what differs."""
     from convlib.sources.gguf.restoring import restored
 
@@ -74,7 +79,7 @@ def _merged(model: Model, header: Header) -> _Merged:
     for name in sorted(changed.keys() - tensors.keys()):
         # A head that an adapter parts from the embedding starts out in the embedding's type.
         tensors[name] = tensors["token_embd.weight"] if name == "output.weight" else changed[name]
-    return _Merged(metadata, tensors, changed, after.source_names)
+    return Contents(metadata, tensors, changed, after.source_names)
 
 
 def _rope(translation: Translation) -> dict[str, object]:

@@ -41,7 +41,7 @@ def translate(model: Model) -> Translation:
     layers = [architecture.layer(scope.under(f"layers.{number}."), sizes) for number in range(sizes.layers)]
     last = {"model.norm.weight": architecture.final_norm(scope.take("norm.weight", sizes.hidden))}
     last |= _head(model, Scope(scope.left), embedding, architecture)
-    notes = check_all_taken(scope, architecture.name, sees=model.config["model_type"] == "gemma3")
+    check_all_taken(scope, architecture.name, sees=model.config["model_type"] == "gemma3")
 
     in_layers = list(dict.fromkeys(f"model.layers.0.{name}" for layer in layers for name in layer))
     names = tensor_names(architecture.name, [f"model.{EMBEDDING}", *in_layers, *last])
@@ -62,7 +62,7 @@ def translate(model: Model) -> Translation:
         {name: tensor for name, _, tensor in entries} | settings.tensors,
         {name: [source_name] for name, source_name, _ in entries},
         {f"{architecture.name}.{key}": value for key, value in settings.keys.items()} | pooling,
-        [*notes, *settings.notes],
+        list(settings.notes),
     )
 
 

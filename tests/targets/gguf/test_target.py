@@ -145,7 +145,10 @@ def test_every_tensor_is_accounted_for(source, change, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "does not write 'mamba' models, only llama, "),
+        (
+            {"model_type": "mamba"},
+            "'mamba' needs llama.cpp's converter. Run `pip install .* and `convlib setup llama.cpp`",
+        ),
         ({"model_type": None}, "has no model_type"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1."),
         ({"num_hidden_layers": 2_000_000_000}, "lack model.layers.2."),

@@ -1,0 +1,148 @@
+"""Any architecture that llama.cpp's converter knows: the files that it would write, as lazy tensors and keys."""
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from convlib.artifact import Artifact, Plan
+from convlib.errors import ConvlibError, some
+from convlib.formats.gguf import TYPES, GgufTensor, Value, file_parts, plain
+from convlib.model import Model
+from convlib.model.config import TIED, text_config
+from convlib.model.names import embedding_and_head, in_other_tower
+from convlib.model.tying import is_tied, predicts_tokens
+from convlib.passes.quantize.ggml import typed
+from convlib.passes.quantize.ggml_roles import OUTPUT
+from convlib.passes.tying import head_differs
+from convlib.steps import Awaiting, after
+from convlib.tasks.targets.gguf.pooling import MODULES, pooling_keys
+from convlib.tasks.targets.gguf.requantizing import Contents
+from convlib.tasks.targets.gguf.splits import safe_name
+from convlib.tasks.targets.gguf.traced.asking import PACKAGES, Asking, Trace
+from convlib.tasks.targets.gguf.traced.corrections import corrected, file_keys
+from convlib.tasks.targets.gguf.traced.showing import shown_tensors
+from convlib.tensor.base import Tensor
+from convlib.tensor.dtypes import FLOATS
+from convlib.tracer.checkouts import Checkout, open_checkout
+from convlib.tracer.llama_cpp.messages import WEIGHTS, File, Request, Source
+
+INSTALL = "`pip install '.[llama-cpp]'` in convlib's folder, and `convlib setup llama.cpp`"
+
+
+@dataclass(frozen=True)
+class Converted:
+    model: Contents | None
+    projector: Contents | None
+    float_type: str
+    unused: list[str]
+    converter: str
+    """The digest of its code."""
+    memory: int
+    """What tracing took, if it was done in this run."""
+
+
+def find_converter(named: Path | None) -> Checkout | None:
+    """None if the converter, or what it needs, is not there and none is named."""
+    from convlib.tasks.setup import pinned_converter
+
+    missing = [package for package in PACKAGES if not find_spec(package)]
+    if named and missing:
+        raise ConvlibError(f"llama.cpp's converter needs {some(missing)}. Run {INSTALL.partition(', and')[0]}.")
+    path = named or pinned_converter()
+    return open_checkout(path) if path and not missing else None
+
+
+def convert(
+    model: Model, name: str, checkout: Checkout, *, text: bool = True, projector: bool = True
+) -> Converted | Awaiting[Converted]:
+    """`name` becomes `general.name`. The language model keeps the source's float type, and a projector is F16."""
+    shown = shown_tensors(model)
+    float_type = _float_type(model)
+    sources = [Source(file, name, tensor.dtype, tensor.shape) for (file, name), tensor in shown.items()]
+    flags = ["--sentence-transformers-dense-modules"] if MODULES in model.files else []
+    request = Request(sources, float_type.lower() if text else None, projector, flags)
+    asking = Asking(model, safe_name(name), checkout, list(shown.values()))
+    return after(asking.trace(request), partial(_converted, asking, name, list(shown), float_type))
+
+
+def completed(plan: Plan, converted: Converted, name: str) -> Plan:
+    """The plan of the language model's file, with the projector beside it."""
+    notes = list(plan.notes)
+    if converted.unused:
+        notes.append(f"llama.cpp's converter has no use for these, so they are left out: {some(converted.unused)}.")
+    plan = replace(plan, notes=notes, provenance={**plan.provenance, "converter": converted.converter})
+    if not converted.projector:
+        return plan
+    path = f"mmproj-{safe_name(name)}-F16.gguf"
+    parts = file_parts(converted.projector.metadata, converted.projector.tensors, lambda _: "mmproj")
+    return replace(
+        plan,
+        artifacts=[*plan.artifacts, Artifact(path, parts)],
+        usage=f"{plan.usage} --mmproj {{output}}/{shlex.quote(path)}",
+    )
+
+
+def _float_type(model: Model) -> str:
+    sizes: Counter[str] = Counter()
+    for tensor in model.tensors.values():
+        sizes[tensor.dtype] += tensor.size
+    return max(FLOATS, key=lambda dtype: sizes[dtype])
+
+
+def _converted(
+    asking: Asking, name: str, places: list[tuple[str, str]], float_type: str, trace: Trace
+) -> Converted | Awaiting[Converted]:
+    model, reply, digest = asking.model, trace.reply, asking.checkout.digest
+    unused = [places[number] for number in reply.unused]
+    names = [tensor if file == WEIGHTS else f"{file}:{tensor}" for file, tensor in unused]
+    projector = reply.projector and _contents(reply.projector, file_keys(reply.projector, name), trace, places)
+    if not reply.model:
+        return Converted(None, projector, float_type, list(filter(in_other_tower, names)), digest, trace.memory)
+    keys = corrected(file_keys(reply.model, name), model)
+    written = {file.rpartition("/")[0] for file, _ in places} - {file.rpartition("/")[0] for file, _ in unused}
+    keys |= pooling_keys(model.files, keys["general.architecture"].decode(), written)
+    contents = _contents(reply.model, keys, trace, places)
+    converted = Converted(contents, projector, float_type, names, digest, trace.memory)
+    return after(_check_head(model, contents, names), lambda _: converted)
+
+
+def _contents(file: File, keys: dict[str, Value], trace: Trace, places: list[tuple[str, str]]) -> Contents:
+    tensors: dict[str, GgufTensor | Tensor] = {}
+    unencoded = {}
+    for name, (type, shape, output, _) in file.tensors.items():
+        values = trace.outputs[output]
+        if type not in TYPES:
+            raise ConvlibError(f"llama.cpp's converter gives {name} the type {type}, which convlib does not know.")
+        if values.dtype == "U8":
+            tensors[name] = GgufTensor(type, shape, values)
+        elif values.dtype not in FLOATS:
+            tensors[name] = plain(values)
+        else:
+            tensors[name] = typed(values, type)
+            if type not in FLOATS:
+                unencoded[name] = values
+    names = {name: [places[number][1] for number in written.sources] for name, written in file.tensors.items()}
+    return Contents(keys, tensors, unencoded, names)
+
+
+def _check_head(model: Model, contents: Contents, unused: list[str]) -> Awaiting[None] | None:
+    """Where a file has no head, llama.cpp takes the embedding for one."""
+    embedding, head = embedding_and_head(model.tensors)
+    if OUTPUT in contents.tensors or not embedding or text_config(model.config).get(TIED) is not False:
+        return None
+    if not head and predicts_tokens(model) and not is_tied(model) and model.config.get("architectures"):
+        raise ConvlibError(
+            f"The weights lack a head, and {TIED} in config.json is false. Check that both are complete."
+        )
+
+    def refuse(differs: bool) -> None:
+        if differs:
+            raise ConvlibError(
+                f"{head} differs from the embedding, and llama.cpp's converter drops it for this architecture, so "
+                "the model would give other tokens. Choose another target."
+            )
+
+    return after(head_differs(model.tensors), refuse) if head in unused and predicts_tokens(model) else None

@@ -1,0 +1,96 @@
+"""The folder that the converter is shown: the model's settings with convlib's corrections, and no code or weight."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128
+
+from convlib.cache import remembered
+from convlib.errors import ConvlibError
+from convlib.files import SourceFile
+from convlib.formats.safetensors import read_header
+from convlib.model import Model
+from convlib.model.config import chat_templates
+from convlib.model.names import RECOMPUTED
+from convlib.model.tokenizer_json import read_tokenizer
+from convlib.sources import kinds
+from convlib.tasks.targets.gguf.added_tokens import SETTINGS
+from convlib.tasks.targets.gguf.special_tokens import added_around
+from convlib.tensor.base import Tensor
+from convlib.tracer.llama_cpp.messages import WEIGHTS
+
+STORED_MASK = re.compile(r".*\.(attn|attention)\.(masked_)?bias")
+HIDDEN_KINDS = (kinds.MODEL_CARD, kinds.LICENCE)
+
+
+def shown_tensors(model: Model) -> dict[tuple[str, str], Tensor]:
+    """By file and name. The converter fails on some of the tables that every loader computes again."""
+    shown: dict[tuple[str, str], Tensor] = {}
+    for name, tensor in model.tensors.items():
+        is_mask = STORED_MASK.fullmatch(name) and len(tensor.shape) in (0, 4)
+        if not is_mask and not RECOMPUTED.fullmatch(name):
+            shown[WEIGHTS, name] = tensor
+    for path, file in model.files.items():
+        if path.endswith(".safetensors"):
+            shown |= {(path, name): tensor for name, tensor in read_header(file).tensors.items()}
+    return dict(sorted(shown.items()))
+
+
+def shown_files(model: Model) -> dict[str, SourceFile]:
+    return {
+        path: file
+        for path, file in model.files.items()
+        if not path.endswith((".py", ".safetensors", *kinds.PICKLES)) and kinds.carried_kind(path) not in HIDDEN_KINDS
+    }
+
+
+def folder_key(model: Model) -> object:
+    """Equal for models whose folders would be."""
+    return json.dumps(model.config), {path: _content_digest(file) for path, file in shown_files(model).items()}
+
+
+def write_folder(model: Model, folder: Path) -> None:
+    files = shown_files(model)
+    folder.mkdir()
+    for path, file in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(file.read())
+    (folder / kinds.CONFIG).write_text(json.dumps(_config(model.config)))
+    if SETTINGS in files:
+        (folder / SETTINGS).write_text(json.dumps(_tokenizer_settings(files)))
+
+
+def _content_digest(file: SourceFile) -> bytes:
+    """Not its identity, which a copy does not share and a new file does not have yet."""
+
+    def digest() -> bytes:
+        return file.hash_range(xxh3_128(), 0, file.size).digest()
+
+    return remembered("content", file.identity, digest) if file.identity else digest()
+
+
+def _config(config: Mapping[str, Any]) -> dict[str, Any]:
+    # transformers has dropped GPT-2's second name for its context, and the converter reads only that.
+    if config.get("model_type") == "gpt2":
+        return {"n_ctx": config.get("n_positions", 1024), **config}
+    return dict(config)
+
+
+def _tokenizer_settings(files: Mapping[str, SourceFile]) -> dict[str, Any]:
+    """Where files contradict each other, these say what transformers goes by."""
+    settings = files[SETTINGS].read_json()
+    if "chat_template" in settings and (templates := chat_templates(files)):
+        named = [{"name": name, "template": text} for name, text in templates.items()]
+        settings["chat_template"] = templates["default"] if list(templates) == ["default"] else named
+    flags = [role for role in ("bos", "eos") if f"add_{role}_token" in settings]
+    if flags and "tokenizer.json" in files:
+        # The converter may know what to do with a post-processor that convlib does not.
+        with suppress(ConvlibError):
+            tokenizer = read_tokenizer(files["tokenizer.json"])
+            around = added_around(tokenizer, {token.content: token.id for token in tokenizer.added_tokens})
+            settings |= {f"add_{role}_token": role in around for role in flags}
+    return settings
