@@ -1,6 +1,7 @@
 """Running a child process, and keeping its reply for as long as the code that gave it stays the same."""
 
 import os
+import resource
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -43,6 +44,12 @@ def run_child(module: str, request: bytes, time_limit: float | None = None) -> b
         last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ChildFailed(last_line or f"status {child.returncode}")
     return child.stdout
+
+
+def peak_memory() -> int:
+    """The most that this process has held."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def remember_reply(key: object, reply: bytes, files: Iterable[str]) -> None:

@@ -8,7 +8,10 @@ from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast
 from convlib.tensor.dtypes import SHORT_NAMES
 from convlib.tensor.elementwise import arithmetic
+from convlib.tensor.encoding import decode, encode
+from convlib.tensor.ggml_encoding import GgmlEncoding
 from convlib.tensor.layout import broadcast, concatenate, reinterpret, reshape, slice_axis, transpose
+from convlib.tensor.mlx_encoding import mlx_encoding
 from convlib.tensor.stored import Constant
 from convlib.tensor.whole import Whole
 
@@ -59,9 +62,18 @@ def _apply(operation: Operation, inputs: list[Tensor]) -> Tensor:
             return cast(inputs[0], dtype)
         case ["view"]:
             return reinterpret(inputs[0], dtype)
+        case ["mxfp4"]:
+            return _ggml_mxfp4(*inputs)
         case "whole", program, digest, elements:
             return Whole(operation.shape, dtype, tuple(inputs), program, digest, elements)
     raise AssertionError(operation)
+
+
+def _ggml_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
+    """ggml's blocks with the same codes as Hugging Face's, which are MLX's too."""
+    values = decode([reinterpret(codes, "U32"), scales], mlx_encoding("mxfp4"), 2 * codes.shape[-1], "BF16")
+    (blocks,) = encode(values, GgmlEncoding("MXFP4"))
+    return blocks
 
 
 def _sliced(tensor: Tensor, *bounds: Any) -> Tensor:

@@ -1,6 +1,5 @@
 import gc
 import os
-import resource
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from convlib.tracer.children import peak_memory
 from convlib.tracer.llama_cpp.isolation import isolate
 from convlib.tracer.llama_cpp.messages import Request
 
@@ -27,7 +27,7 @@ def main() -> None:
         from convlib.tracer.llama_cpp.converter import answer
 
         reply = answer(request)
-    reply = replace(reply, files=[*opened, *_code_files()], peak_memory=_peak_memory())
+    reply = replace(reply, files=[*opened, *_code_files()], peak_memory=peak_memory())
     sys.stdout.buffer.write(msgspec.json.encode(reply))
     sys.stdout.buffer.flush()
     # The parent is waiting, and tearing down torch takes half a second.
@@ -39,11 +39,6 @@ def _code_files() -> list[str]:
     packages = ("torch", "transformers", "tokenizers", "convlib.model.config")
     names = (name for name in list(sys.modules) if name in packages or name.startswith("convlib.tracer"))
     return [__file__, *(str(sys.modules[name].__file__) for name in names)]
-
-
-def _peak_memory() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from convlib.tracer.llama_cpp.isolation import refuse_remote_code
 from convlib.tracer.llama_cpp.messages import File, Reply, Request, Written
 from convlib.tracer.llama_cpp.reading import show_sources
 from convlib.tracer.llama_cpp.recording import Questions, Traced
+from convlib.tracer.llama_cpp.repacking import trace_repacking
 from convlib.tracer.llama_cpp.writing import Captured, capture_files
 
 OTHER_MEDIA = re.compile(r"vision|visual|audio|projector|\b(vit|vpm)\.")
@@ -43,6 +44,7 @@ class Converter:
         logging.basicConfig(level=logging.ERROR, handlers=[self._errors])
         self._script = runpy.run_path(str(script), run_name="converter")
         adjust(self._script["ModelBase"], names)
+        trace_repacking(self._script["ModelBase"])
 
     def run(self, *flags: str) -> Captured:
         output = self._folder.parent / "unwritten.gguf"

@@ -259,9 +259,14 @@ def _indexed(lowering: Lowering, node: Node) -> Lowered:
     return lowering.concatenate([lowering.slice(value, axis, run) for run in runs], axis, node)
 
 
+def _mxfp4(lowering: Lowering, node: Node) -> Lowered:
+    return lowering.add("mxfp4", node.shape, [lowering.lower(part) for part in node.args])
+
+
 MOVES: dict[str, Rule] = {
     "source": _source,
     "constant": _constant,
+    "mxfp4": _mxfp4,
     "expand": _expanded,
     "repeat": _repeated,
     "permute": _transposed,

@@ -16,14 +16,14 @@ from convlib.tracer.llama_cpp import Untraceable
 aten = torch.ops.aten
 
 # Values that the converter asks for travel as JSON, and both processes hold them.
-LARGEST_ANSWER = 32 << 20
+MOST_ANSWERED = 32 << 20
 PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 
 
 @dataclass(eq=False, slots=True)
 class Node:
     operator: str
-    """One of aten's with its overload, such as `add.Tensor`, or `source`, `constant` or `lost`."""
+    """One of aten's with its overload, such as `add.Tensor`, or `source`, `constant`, `mxfp4` or `lost`."""
     dtype: torch.dtype
     shape: tuple[int, ...]
     args: Sequence[Any]
@@ -82,10 +82,14 @@ class Questions:
         self.answers = answers
         self.open: dict[str, list[Node]] = {}
         self.asked: list[Node] = []
+        self._total = 0
 
     def values(self, node: Node) -> torch.Tensor:
-        if node.nbytes > LARGEST_ANSWER:
-            raise Untraceable(f"it reads the values of a tensor of shape {list(node.shape)}")
+        self._total += node.nbytes
+        if self._total > MOST_ANSWERED:
+            raise Untraceable(
+                f"it reads over {MOST_ANSWERED >> 20} MiB of weights, the last of shape {list(node.shape)}"
+            )
         return from_raw(self._answer([node]), node.dtype, node.shape)
 
     def are_equal(self, first: Node, second: Node) -> bool:

@@ -51,6 +51,14 @@ class Gguf(Target):
     def variants(self, options: GgufOptions) -> Mapping[str, GgufOptions]:
         return variants(options)
 
+    def planning_memory(self, model: Model, options: GgufOptions) -> int:
+        is_own = str(model.config.get("model_type")) in ARCHITECTURES
+        if model.gguf or (is_own and not (options.mmproj and any(map(in_other_tower, model.tensors)))):
+            return 0
+        from convlib.tasks.targets.gguf import traced
+
+        return traced.tracing_memory(model, text=not is_own) if traced.find_converter(options.converter) else 0
+
     def plan(self, model: Model, options: GgufOptions) -> Plan | Awaiting[Plan]:
         if model.gguf:
             quantized = requantize(model, model.gguf, options)

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from convlib.artifact import Artifact, Plan
+from convlib.engine.memory import DEFAULT_MEMORY, MIB
 from convlib.errors import ConvlibError, some
 from convlib.formats.gguf import TYPES, GgufTensor, Value, file_parts, plain
 from convlib.model import Model
@@ -30,6 +31,10 @@ from convlib.tracer.checkouts import Checkout, open_checkout
 from convlib.tracer.llama_cpp.messages import WEIGHTS, File, Request, Source
 
 INSTALL = "`pip install '.[llama-cpp]'` in convlib's folder, and `convlib setup llama.cpp`"
+IMPORTS_BYTES = 360 * MIB
+TENSOR_BYTES = 4 << 10
+TOKEN_BYTES = 1 << 10
+TOKENIZER_GROWTH = 13
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,14 @@ def find_converter(named: Path | None) -> Checkout | None:
     return open_checkout(path) if path and not missing else None
 
 
+def tracing_memory(model: Model, *, text: bool) -> int:
+    """An estimate for both processes. Most of it is torch, and the tokenizer as transformers loads it."""
+    tokens = text_config(model.config).get("vocab_size")
+    by_count = TOKEN_BYTES * tokens if isinstance(tokens, int) else 0
+    by_size = TOKENIZER_GROWTH * model.files["tokenizer.json"].size if "tokenizer.json" in model.files else 0
+    return IMPORTS_BYTES + TENSOR_BYTES * len(model.tensors) + (max(by_count, by_size) if text else 0)
+
+
 def convert(
     model: Model, name: str, checkout: Checkout, *, text: bool = True, projector: bool = True
 ) -> Converted | Awaiting[Converted]:
@@ -73,6 +86,8 @@ def completed(plan: Plan, converted: Converted, name: str) -> Plan:
     notes = list(plan.notes)
     if converted.unused:
         notes.append(f"llama.cpp's converter has no use for these, so they are left out: {some(converted.unused)}.")
+    if converted.memory > DEFAULT_MEMORY:
+        notes.append(f"Tracing the converter took {converted.memory // MIB:,} MiB. Later builds use the same trace.")
     plan = replace(plan, notes=notes, provenance={**plan.provenance, "converter": converted.converter})
     if not converted.projector:
         return plan

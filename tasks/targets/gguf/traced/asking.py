@@ -18,7 +18,7 @@ from convlib.tasks.targets.gguf.traced.showing import folder_key, write_folder
 from convlib.tensor.base import TILE_ELEMENTS, Tensor
 from convlib.tensor.tiling import boxes
 from convlib.tracer.checkouts import Checkout
-from convlib.tracer.children import ChildFailed, recall_reply, remember_reply, run_child
+from convlib.tracer.children import ChildFailed, peak_memory, recall_reply, remember_reply, run_child
 from convlib.tracer.llama_cpp.messages import Reply, Request
 from convlib.tracer.replaying import replay
 
@@ -33,7 +33,7 @@ class Trace:
     reply: Reply
     outputs: dict[str, Tensor]
     memory: int
-    """What the child took, if one ran."""
+    """What this process and the child took, if one ran."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,12 +102,13 @@ class Asking:
         key = (asked, self.name, folder_key(self.model), self.checkout.digest, places)
         if reply := recall_reply(key, Reply):
             return reply, 0
+        own = peak_memory()
         text = self._run_child(request)
         reply = msgspec.json.decode(text, type=Reply)
         # Refusals are not remembered: installing a package can mend one.
         if reply.questions or not (reply.refusal or reply.projector_refusal):
             remember_reply(key, text, [*reply.files, str(Path(__file__).with_name("showing.py"))])
-        return reply, reply.peak_memory
+        return reply, own + reply.peak_memory
 
     def _run_child(self, request: Request) -> bytes:
         from tempfile import TemporaryDirectory

@@ -50,7 +50,8 @@ def shown_files(model: Model) -> dict[str, SourceFile]:
 
 def folder_key(model: Model) -> object:
     """Equal for models whose folders would be."""
-    return json.dumps(model.config), {path: _content_digest(file) for path, file in shown_files(model).items()}
+    digests = {path: _content_digest(file) for path, file in shown_files(model).items()}
+    return json.dumps(model.config), digests, _card_title(model)
 
 
 def write_folder(model: Model, folder: Path) -> None:
@@ -60,8 +61,16 @@ def write_folder(model: Model, folder: Path) -> None:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(file.read())
     (folder / kinds.CONFIG).write_text(json.dumps(_config(model.config)))
+    (folder / kinds.CARD).write_bytes(_card_title(model))
     if SETTINGS in files:
         (folder / SETTINGS).write_text(json.dumps(_tokenizer_settings(files)))
+
+
+def _card_title(model: Model) -> bytes:
+    """The converter tells a reranker by it. It would copy the card's other fields into the file."""
+    card = model.files[kinds.CARD].read() if kinds.CARD in model.files else b""
+    title = re.search(rb"^# [ -~]*", card, re.MULTILINE)
+    return title[0] if title else b""
 
 
 def _content_digest(file: SourceFile) -> bytes:
