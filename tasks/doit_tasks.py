@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from doit.exceptions import InvalidCommand, TaskFailed
 from doit.task import Task
+from msgspec import Struct
 
 from convlib.engine import folder
 from convlib.errors import Cancelled, ConvlibError, some
@@ -17,8 +17,7 @@ from convlib.tasks.ownership import discard_results
 from convlib.tasks.recipes import Variant
 
 
-@dataclass(frozen=True)
-class Fresh:
+class Fresh(Struct, frozen=True):
     """An `uptodate` check. `doit info` prints it, so its text is the reason."""
 
     reason: Callable[[], str]

@@ -5,7 +5,6 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -46,8 +45,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = False
 
 
-@dataclass(frozen=True)
-class Given:
+class Given(Struct, frozen=True):
     """A value as the user wrote it."""
 
     value: Any
@@ -55,8 +53,7 @@ class Given:
     """Where its relative paths start."""
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(Struct, frozen=True):
     name: str
     kind: Any
     """The type of one value, with any constraints."""

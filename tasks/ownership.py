@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -43,8 +42,7 @@ class Owner(Struct, frozen=True):
         return f"the {self.target} build of {self.source[-1]}{merged}"
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(Struct, frozen=True):
     """A variant's right to its folder."""
 
     variant: Variant

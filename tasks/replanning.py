@@ -1,5 +1,6 @@
 """Planning a finished output again, from what its folder records, so that `verify` can compare the two."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from convlib.tasks.local_recipe import LOCAL_RECIPE, read_state
 from convlib.tasks.planning import Planned, Planner
 from convlib.tasks.plugins import installed
 from convlib.tasks.recipes import Recipe, given
+from convlib.tracer.checkouts import trusted_checkout
 
 
 def replan(output: Path, source: str | None = None) -> Planned | None:
@@ -29,7 +31,13 @@ def replan(output: Path, source: str | None = None) -> Planned | None:
     else:
         names = {"source": _hub_id(recipe.source), "adapters": [_hub_id(adapter) for adapter in recipe.adapters]}
         keys = given(recipe.keys | names, Path.cwd())
+    converter = _recorded_converter(output)
     keys.pop("converter", None)
+    if converter:
+        keys |= given({"converter": trusted_checkout(converter)}, Path.cwd())
+    elif recipe.target == "gguf":
+        # A converter that was installed since would add a projector.
+        keys |= given({"mmproj": False}, Path.cwd())
     keys |= given({"target": recipe.target, "output": output.absolute(), "stream": True}, Path.cwd())
     keys |= given({"source": source} if source else {}, Path.cwd())
     try:
@@ -46,7 +54,21 @@ def replan(output: Path, source: str | None = None) -> Planned | None:
         return None
     # Outputs name their source, which may have been renamed since.
     model = replace(settled(pending), origin=Origin(recipe.source.name, recipe.source.revision, recipe.source.on_hub))
-    return Planned(model, settled(variant.target.plan(model, variant.options)))
+    try:
+        plan = settled(variant.target.plan(model, variant.options))
+        if converter and plan.provenance.get("converter") != converter:
+            raise ConvlibError(f"{output} was made by a llama.cpp converter that no build here has used.")
+    except ConvlibError:
+        if source or not converter:
+            raise
+        return None
+    return Planned(model, plan)
+
+
+def _recorded_converter(output: Path) -> str | None:
+    """The digest of the code of llama.cpp's converter, if that was traced."""
+    digest = json.loads((output / provenance.PROVENANCE).read_text("utf-8-sig")).get("converter")
+    return digest if isinstance(digest, str) else None
 
 
 def _check_contents(model: Model) -> None:

@@ -1,17 +1,17 @@
 """The work that a build hands out, and what it gets back. Orders and outcomes pickle, so they can cross machines."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
 from typing import Protocol
+
+from msgspec import Struct
 
 from convlib.engine.segments import Segment
 from convlib.steps import Computation
 
 
-@dataclass(frozen=True)
-class Digests:
+class Digests(Struct, frozen=True):
     output: str
     """xxh3-64 of the bytes written."""
     inputs: tuple[str | None, ...]

@@ -1,9 +1,9 @@
 """What an output folder holds: which files are ours, and which of their segments are still as we wrote them."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from convlib.engine import receipts
@@ -14,8 +14,7 @@ from convlib.errors import ConvlibError
 from convlib.files import LocalFile, stamp
 
 
-@dataclass(frozen=True)
-class ExistingFile:
+class ExistingFile(Struct, frozen=True):
     file: Path
     receipt: Receipt
     """With the file's present stamp, if it is whole."""

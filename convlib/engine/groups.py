@@ -1,7 +1,9 @@
 """Grouping the segments that come from one weight, and choosing their tiles. A tile of a group is read once."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from convlib.engine.memory import too_large
 from convlib.engine.segments import Segment
@@ -13,8 +15,7 @@ from convlib.tensor.stored import Stored
 from convlib.tensor.tiling import Tiling, tiling
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(Struct, frozen=True):
     """Codes, scales and biases of one weight, in every variant."""
 
     segments: Sequence[Segment]

@@ -5,7 +5,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
 from typing import Annotated, Any
@@ -32,8 +31,7 @@ class Incomplete(ConvlibError):
     """The file within its folder, where that is known."""
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(msgspec.Struct, frozen=True):
     tensors: dict[str, Stored]
     """In the order of their bytes."""
     metadata: dict[str, str]

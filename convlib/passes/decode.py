@@ -13,7 +13,6 @@ from convlib.sources.quantized.schemes import FP8, MLX, PackedWeight, Tensors
 from convlib.tensor.base import Tensor
 from convlib.tensor.dtypes import FLOATS
 from convlib.tensor.encoding import decode
-from convlib.tensor.fp8 import scaled_fp8
 from convlib.tensor.layout import reinterpret, reshape, transpose
 from convlib.tensor.mlx_encoding import mlx_encoding
 
@@ -82,6 +81,8 @@ def _decoded(weight: PackedWeight, parts: list[Tensor], usual: str) -> Tensor:
         encoding = mlx_encoding(scheme.mode, scheme.bits, scheme.group_size)
         return decode(parts, encoding, weight.shape[-1], scales.dtype if scheme.mode == "affine" else "BF16")
     if scheme.format == FP8:
+        from convlib.tensor.fp8 import scaled_fp8
+
         is_mx = scheme.mode == "e4m3" and weight.block == (1, 32) and scales.dtype in EXPONENT_TYPES
         if is_mx and scales.size * 32 == codes.size:
             return _microscaled("mxfp8", weight, codes, scales)

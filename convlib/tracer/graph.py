@@ -73,7 +73,7 @@ def _compacted(
             for earlier in operation[1]:
                 needed[earlier] = True
     places: dict[int, int] = {}
-    listed = []
+    listed: list[list[Any]] = []
     for index in range(len(sources), len(nodes)):
         if needed[index] and (operation := operations[index]):
             name, inputs, arguments = operation

@@ -1,11 +1,10 @@
 """The keys that choose an MLX encoding, and the step from a module's weight to its codes, scales and biases."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from convlib.errors import ConvlibError, some, unknown
@@ -73,8 +72,7 @@ def variants_by_bits(options: AnyOptions) -> dict[str, AnyOptions]:
     return {f"{bits}bit": replace(options, bits=(bits,)) for bits in options.bits or [options.encoding.bits]}
 
 
-@dataclass(frozen=True)
-class Quantized:
+class Quantized(Struct, frozen=True):
     tensors: dict[str, Tensor]
     encodings: dict[str, MlxEncoding]
     """By the path of each module that was quantized."""

@@ -1,6 +1,6 @@
 """Finding every packed weight from the tensors' names, shapes and types, and checking the config against them."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from convlib.errors import some
 from convlib.model import Model
@@ -32,8 +32,7 @@ DOUBTFUL_ENDINGS = (".scales", "_proj_scales", "_proj_scale", ".biases")
 EXTRA_STEPS = ("global_scale", "weight_scale_2", "weight_zero_point", "pre_quant_scale", "weight_g_idx")
 
 
-@dataclass(frozen=True)
-class Packing:
+class Packing(Struct, frozen=True):
     weights: list[PackedWeight]
     activation_scales: list[str]
     problems: list[str]

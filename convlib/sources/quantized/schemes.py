@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from convlib.tensor.base import Shape, Tensor
 
 MLX = "MLX"
@@ -33,8 +35,7 @@ class Scheme:
         return ", ".join(filter(None, [self.name, self.bits and f"{self.bits}-bit", sharing]))  # type: ignore[list-item]
 
 
-@dataclass(frozen=True)
-class PackedWeight:
+class PackedWeight(Struct, frozen=True):
     name: str
     """What the weight is called once decoded."""
     scheme: Scheme
