@@ -57,7 +57,8 @@ def _ggml_bounds(type: str) -> tuple[float, float]:
     bits = int(type.removeprefix("I")[1])
     # The K and IQ types scale their scales, by up to 128.
     share, floor = _even_steps(bits, 128 if type.endswith("_K") or type.startswith("IQ") else 1)
-    return min(share, 0.35), floor
+    # With so few bits a whole step would excuse anything. Evenly spread values come nearest to these.
+    return {1: 0.4, 2: 0.31, 3: 0.2}.get(bits, share), floor
 
 
 def _even_steps(bits: int, reach: int) -> tuple[float, float]:
