@@ -5,7 +5,7 @@ from typing import Any
 
 from convlib.errors import ConvlibError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ConvlibError", "Linear", "WeightStore", "load_mlx_dflash"]
 
 _RUNTIME = {"WeightStore": "store", "Linear": "linear", "load_mlx_dflash": "dflash"}
