@@ -25,6 +25,10 @@ class Target(ABC):
         """The options of each output folder, by variant name such as `4bit`. A sole variant may be unnamed."""
         return {"": options}
 
+    def planning_memory(self, model: Model, options: Any) -> int:
+        """The bytes that `plan` may take, if it starts a large process. A `memory` that is set lower is refused."""
+        return 0
+
     @abstractmethod
     def plan(self, model: Model, options: Any) -> Plan | Awaiting[Plan]:
         """The files of one variant. It computes no output and writes nothing.

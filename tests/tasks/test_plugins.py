@@ -42,3 +42,14 @@ def test_a_faulty_plugin_gets_one_line(tmp_path, old, new, message):
     with pytest.raises(ConvlibError, match=message):
         convert(tmp_path / "model", f"{tmp_path}/raw.py:Raw", output=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_cap_that_is_set_holds_for_planning(tmp_path):
+    make_llama(tmp_path / "model")
+    greedy = "\n\nclass Greedy(Raw):\n    def planning_memory(self, model, options):\n        return 600 << 20\n"
+    (tmp_path / "raw.py").write_text(EXAMPLE + greedy)
+    arguments = (tmp_path / "model", f"{tmp_path}/raw.py:Greedy")
+    with pytest.raises(ConvlibError, match="Set memory to 600M"):
+        convert(*arguments, output=tmp_path / "out", memory="512M")
+    assert convert(*arguments, output=tmp_path / "out", memory="600M")[0].built
+    assert convert(*arguments, output=tmp_path / "unset")[0].built

@@ -18,10 +18,11 @@ from convlib.tasks.side_files import side_files
 from convlib.tasks.target import Target
 from convlib.tasks.targets.mlx.card import CARD, model_card
 from convlib.tasks.targets.mlx.dropped import losses, lost_media
-from convlib.tasks.targets.mlx.loading import Loaded, first_loader, load
+from convlib.tasks.targets.mlx.loading import Loaded, load
 from convlib.tasks.targets.mlx.published import as_published
 from convlib.tasks.targets.mlx.reading import Reading
 from convlib.tasks.targets.mlx.respelling import respell
+from convlib.tasks.targets.mlx.tracing import first_loader
 from convlib.tensor.dtypes import SHORT_NAMES
 from convlib.tensor.encoding import stored_encoding
 from convlib.tensor.mlx_encoding import mlx_encoding

@@ -7,7 +7,7 @@ from typing import Any
 from convlib.errors import ConvlibError
 from convlib.model.config import Config
 from convlib.passes.quantize.mlx import Advice, Quantization, settings_of
-from convlib.tasks.targets.mlx.tracing import OTHER_MEDIA, in_traced_order, trace
+from convlib.tasks.targets.mlx.tracing import in_traced_order, trace
 from convlib.tensor.base import Tensor
 from convlib.tensor.cast import cast_floats
 from convlib.tensor.dtypes import FLOATS, SHORT_NAMES
@@ -27,11 +27,6 @@ class Loaded:
     unused: list[str]
     """The source's tensors that the loader drops."""
     mlx_version: str
-
-
-def first_loader(config: Config) -> str:
-    """The one that is asked first, unless the user names one."""
-    return "mlx-vlm" if any(config.get(key) for key in OTHER_MEDIA) else "mlx-lm"
 
 
 def load(

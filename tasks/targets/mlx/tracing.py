@@ -55,6 +55,11 @@ class _Reply(Struct):
     """The code that the child ran."""
 
 
+def first_loader(config: Config) -> str:
+    """The one that is asked first, unless the user names one."""
+    return "mlx-vlm" if any(config.get(key) for key in OTHER_MEDIA) else "mlx-lm"
+
+
 def trace(
     config: Config,
     tensors: Mapping[str, Tensor],
@@ -65,8 +70,7 @@ def trace(
     """The loader that took the checkpoint, and what it did."""
     _check(config, tensors)
     architecture, installed = setting(config, "model_type", str), _installed()
-    multimodal = any(config.get(key) for key in OTHER_MEDIA)
-    wanted = [loader] if loader else ["mlx-vlm", "mlx-lm"] if multimodal else ["mlx-lm", "mlx-vlm"]
+    wanted = [loader] if loader else list(dict.fromkeys([first_loader(config), "mlx-lm", "mlx-vlm"]))
     text_alone = "" if loader else ", or set loader = mlx-lm to convert its language model alone"
     if wanted[0] == "mlx-vlm" and "mlx-vlm" not in installed:
         raise ConvlibError(f"{architecture} needs mlx-vlm. {INSTALL_VLM}{text_alone}.")

@@ -8,8 +8,8 @@ from benchmarks import muse_glimmer
 from convlib import ConvlibError
 from convlib.model.config import with_classic_rope
 from convlib.tasks import convert
-from convlib.tasks.targets.mlx.loading import first_loader
 from convlib.tasks.targets.mlx.respelling import respell
+from convlib.tasks.targets.mlx.tracing import first_loader
 from tests.support.models import llama_config, llama_shapes, load_weights, random_weights, save_checkpoint
 from tests.support.oracles import need_module, need_transformers
 
