@@ -17,7 +17,7 @@ def isolate(checkout: Path, scratch: Path) -> set[str]:
     for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_", "TRANSFORMERS_"))]:
         del os.environ[name]
     os.environ.pop("NO_LOCAL_GGUF", None)
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(scratch / "hub"), TOKENIZERS_PARALLELISM="false")
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(scratch / ".hub"), TOKENIZERS_PARALLELISM="false")
     opened: set[str] = set()
     data_folder = str(checkout / "models")
 
