@@ -130,6 +130,16 @@ def test_hugging_face_mxfp4_decodes_as_transformers_does(tmp_path):
         assert same_bits(model.tensors[name].numpy(), expected)
 
 
+def test_deepseeks_mxfp4_decodes_as_the_same_codes_in_blocks(tmp_path):
+    random = np.random.default_rng(0)
+    codes, scales = random.integers(0, 256, (6, 3, 16), "u1"), random.integers(120, 130, (6, 3), "u1")
+    in_rows = {"w1.weight": codes.reshape(6, 48).view("i1"), "w1.scale": scales}
+    save_checkpoint(tmp_path, in_rows | {"w2_blocks": codes, "w2_scales": scales}, {})
+    tensors = unpacked(tmp_path).tensors
+    assert tensors.keys() == {"w1.weight", "w2"}
+    assert same_bits(tensors["w1.weight"].numpy(), tensors["w2"].numpy())
+
+
 def test_mxfp4_blocks_need_their_scales(tmp_path):
     blocks = {"experts.down_proj_blocks": np.zeros((2, 6, 3, 16), "u1")}
     assert "experts.down_proj_scales is missing" in refusal(tmp_path / "a", blocks, {})

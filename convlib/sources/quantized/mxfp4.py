@@ -1,4 +1,4 @@
-"""Recognising Hugging Face's MXFP4: U8 `_blocks` of 32 codes each, beside their U8 exponents in `_scales`."""
+"""Recognising Hugging Face's MXFP4: blocks of 32 codes in 16 bytes, each with a byte of exponent."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,23 @@ MXFP4 = Scheme(HUGGING_FACE, "mxfp4", 4, 32)
 
 
 def mxfp4_weights(tensors: Tensors) -> Iterator[PackedWeight]:
+    yield from _in_blocks(tensors)
+    yield from _in_rows(tensors)
+
+
+def _in_rows(tensors: Tensors) -> Iterator[PackedWeight]:
+    """DeepSeek's spelling: a matrix of I8 under the weight's own name, and its exponents in `scale`."""
+    for name, codes in tensors.items():
+        if codes.dtype != "I8" or len(codes.shape) != 2 or not name.endswith(".weight"):
+            continue
+        (rows, pairs), scales_name = codes.shape, name.removesuffix("weight") + "scale"
+        scales = tensors.get(scales_name)
+        if scales and scales.dtype in ("U8", "F8_E8M0") and scales.shape == (rows, pairs / 16):
+            yield PackedWeight(name, MXFP4, (rows, 2 * pairs), (name, scales_name))
+
+
+def _in_blocks(tensors: Tensors) -> Iterator[PackedWeight]:
+    """gpt-oss's spelling: U8 `_blocks`, beside their exponents in `_scales`."""
     for name, blocks in tensors.items():
         # OpenAI's own checkpoints have a dot in place of the underscore.
         if blocks.dtype != "U8" or not name.endswith(("_blocks", ".blocks")) or len(blocks.shape) < 3:

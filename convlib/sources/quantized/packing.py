@@ -49,7 +49,8 @@ class Packing(Struct, frozen=True):
 def recognise(model: Model) -> Packing:
     tensors, stated = model.tensors, declared(model)
     weights = [*mlx_weights(model, stated), *mxfp4_weights(tensors), *fp8_weights(tensors, stated)]
-    weights += foreign_weights(tensors, stated)
+    known = {weight.parts[0] for weight in weights}
+    weights += [weight for weight in foreign_weights(tensors, stated) if weight.parts[0] not in known]
     claimed = {part for weight in weights for part in weight.parts}
     has_fp8 = any(weight.scheme.format == FP8 for weight in weights)
     activation_scales = [name for name, tensor in tensors.items() if has_fp8 and is_activation_scale(name, tensor)]

@@ -1,43 +1,63 @@
 """Where the converter would fail on an ordinary checkpoint, or misread it."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from convlib.model.config import Config, text_config, with_classic_rope, with_text_setting
-from convlib.model.names import in_layer, in_other_tower
+from transformers import AutoTokenizer
+
+from convlib.model.config import Config
+from convlib.tracer.llama_cpp.configs import as_published, has_draft_layers, without_draft_layers
 from convlib.tracer.llama_cpp.messages import UNKNOWN_SPLITTING
 
-DRAFT_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
-DRAFT_NAME = re.compile("mtp|nextn")
 
-
-def adjust(base: Any, names: list[str]) -> None:
-    """`base` is the converter's ModelBase, and `names` are those of the checkpoint's tensors."""
+def adjust(script: Mapping[str, Any], names: list[str]) -> None:
+    """`script` holds the globals of the converter's script, and `names` are those of the checkpoint's tensors."""
+    base = script["ModelBase"]
     load = base.load_hparams
 
     def load_hparams(*args: Any, **kwargs: Any) -> Config:
-        # transformers 5 hands over `rope_parameters` alone, and some of the converter's classes read the older keys.
-        config = with_classic_rope(load(*args, **kwargs))
-        if _has_draft_layers(config, names):
+        config = as_published(load(*args, **kwargs))
+        if "get_model_class" in script:
+            _name_language_model(config, script["get_model_class"])
+        if has_draft_layers(config, names):
             return config
-        # transformers saves a model without its layers for multi-token prediction, but with their count.
         base.no_mtp = True
-        for key in filter(text_config(config).get, DRAFT_COUNTS):
-            config = with_text_setting(config, key, 0)
-        return config
+        return without_draft_layers(config)
 
     base.load_hparams = staticmethod(load_hparams)
     _allow_unknown_splitting(base)
+    _report_added_bos()
 
 
-def _has_draft_layers(config: Config, names: list[str]) -> bool:
-    """They have names of their own, or follow the last layer."""
-    if any(map(DRAFT_NAME.search, names)):
-        return True
-    count = text_config(config).get("num_hidden_layers")
-    layers = (in_layer(name) for name in names if not in_other_tower(name))
-    return isinstance(count, int) and any(layer and layer.number >= count for layer in layers)
+def _name_language_model(config: Config, find_class: Callable[..., type]) -> None:
+    """Of some wrappers the converter knows only the projector, and takes the text's class from the inner config."""
+
+    def knows(mmproj: bool) -> bool:
+        try:
+            return bool(find_class(config["architectures"][0], mmproj=mmproj))
+        except NotImplementedError:
+            return False
+
+    text = config.get("text_config")
+    if not text or text.get("architectures") or not config.get("architectures") or knows(False) or not knows(True):
+        return
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.get("model_type")):
+        text["architectures"] = [name]
+
+
+def _report_added_bos() -> None:
+    """transformers 5 says `add_bos_token` is false whatever a tokenizer does, and DeepSeek V3.2 is refused for that."""
+    load = AutoTokenizer.from_pretrained
+
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        tokenizer = load(*args, **kwargs)
+        if hasattr(tokenizer, "_add_bos_token"):
+            tokenizer._add_bos_token = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+        return tokenizer
+
+    AutoTokenizer.from_pretrained = staticmethod(from_pretrained)  # type: ignore[method-assign]
 
 
 def _allow_unknown_splitting(base: Any) -> None:

@@ -43,7 +43,7 @@ class Converter:
         self._errors = _Errors(logging.ERROR)
         logging.basicConfig(level=logging.ERROR, handlers=[self._errors])
         self._script = runpy.run_path(str(script), run_name="converter")
-        adjust(self._script["ModelBase"], names)
+        adjust(self._script, names)
         trace_repacking(self._script["ModelBase"])
 
     def run(self, *flags: str) -> Captured:

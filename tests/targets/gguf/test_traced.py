@@ -16,10 +16,11 @@ from convlib.errors import ConvlibError
 from convlib.tasks import convert
 from convlib.tasks.targets.gguf.traced import asking, programs
 from convlib.tasks.verify import verify
+from tests.support.adapters import logits as logits_of
 from tests.support.adapters import lora_pairs, merged, save_adapter
 from tests.support.builds import computed, contents, run
 from tests.support.hub import StandInHub
-from tests.support.llama_cpp import generate, only_file, read_gguf, stop_tokens, values
+from tests.support.llama_cpp import last_logits, only_file, read_gguf, stop_tokens, values
 from tests.support.models import (
     llama_config,
     llama_shapes,
@@ -184,7 +185,7 @@ def main():
 
 
 def test_refuses_by_name_before_anything_is_written(dream, tmp_path):
-    with pytest.raises(ConvlibError, match="this Dream .* writes a weight into a buffer, with torch's copy_"):
+    with pytest.raises(ConvlibError, match=r"this Dream .* writes a weight into a buffer, with torch's copy_"):
         build(dream, tmp_path / "out", converter=stub_checkout(tmp_path / "stub", UNTRACEABLE))
     with pytest.raises(ConvlibError, match=r"has no convert_hf_to_gguf\.py"):
         build(dream, tmp_path / "out", converter=tmp_path)
@@ -193,7 +194,7 @@ def test_refuses_by_name_before_anything_is_written(dream, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_gpt2_with_its_stored_masks_runs(tmp_path):
+def test_gpt2_with_its_stored_masks_agrees_with_transformers(tmp_path):
     matrices = {"attn.c_attn": (64, 192), "attn.c_proj": (64, 64), "mlp.c_fc": (64, 256), "mlp.c_proj": (256, 64)}
     modules = {f"h.0.{name}": shape for name, shape in {**matrices, "ln_1": (64,), "ln_2": (64,)}.items()}
     shapes = {
@@ -209,7 +210,11 @@ def test_gpt2_with_its_stored_masks_runs(tmp_path):
     save_tokenizer(save_checkpoint(tmp_path / "gpt2", random_weights(shapes, np.float32), config))
     build(tmp_path / "gpt2", tmp_path / "out")
     assert only_file(tmp_path / "out").name == "gpt2-F32.gguf"
-    assert generate(only_file(tmp_path / "out"), "the", 4).strip()
+    ids, logits = last_logits(only_file(tmp_path / "out"), "the quick brown fox", tmp_path)
+    expected = logits_of(need_module("transformers").AutoModelForCausalLM.from_pretrained(tmp_path / "gpt2"), ids)[
+        0, -1
+    ]
+    assert np.abs(logits - expected).max() < 0.01 * expected.std()
 
 
 def test_an_older_converter_looks_at_values_and_torch_computes_once(tmp_path, children):
@@ -220,9 +225,9 @@ def test_an_older_converter_looks_at_values_and_torch_computes_once(tmp_path, ch
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 320, "unseen": uuid.uuid4().hex}
     config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"], **sizes}
     save_tokenizer(save_checkpoint(tmp_path / "mamba", weights, config))
-    build(tmp_path / "mamba", tmp_path / "{variant}", quant=["Q8_0", "Q4_0"], converter=need_llama_source())
+    build(tmp_path / "mamba", tmp_path / "out", quant="Q4_0", converter=need_llama_source())
     assert children == ["convlib.tracer.llama_cpp"] * 2 + ["convlib.tracer.llama_cpp.compute"]
-    written, torch = floats(only_file(tmp_path / "q4_0")), need_module("torch")
+    written, torch = floats(only_file(tmp_path / "out")), need_module("torch")
     assert "output.weight" not in written, "the converter drops a head that equals the embedding"
     logarithms = torch.tensor(weights["backbone.layers.1.mixer.A_log"].astype(np.float32))
     assert np.array_equal(written["blk.1.ssm_a"], -torch.exp(logarithms).numpy())
@@ -230,17 +235,19 @@ def test_an_older_converter_looks_at_values_and_torch_computes_once(tmp_path, ch
 
 def test_quants_in_one_folder_share_gemmas_projector(tmp_path):
     text = llama_config(model_type="gemma3_text", tie_word_embeddings=True, query_pre_attn_scalar=32)
+    text["sliding_window_pattern"] = 2
     shapes = llama_shapes(text)
     for number in range(2):
         norms = {"self_attn.q_norm": 32, "self_attn.k_norm": 32}
         norms |= {f"{place}_feedforward_layernorm": 128 for place in ("pre", "post")}
         shapes |= {f"model.layers.{number}.{name}.weight": (width,) for name, width in norms.items()}
     tower = {
-        "vision_tower.vision_model.encoder.layers.0.mlp.fc1.weight": (64, 32),
+        "vision_tower.encoder.layers.0.mlp.fc1.weight": (64, 32),
         "multi_modal_projector.mm_soft_emb_norm.weight": (32,),
     }
     weights = random_weights({f"language_model.{name}": shape for name, shape in shapes.items()} | tower)
     vision = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+    vision["model_type"] = "siglip_vision_model"
     config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
     source = save_checkpoint(tmp_path / "sees", weights, config | {"text_config": text, "vision_config": vision})
     save_tokenizer(source)
@@ -248,7 +255,10 @@ def test_quants_in_one_folder_share_gemmas_projector(tmp_path):
 
     (alone,) = build(source, tmp_path / "alone", quant="Q8_0", converter=None)
     assert "convlib setup llama.cpp" in alone.notes[0]
-    results = build(source, tmp_path / "out", quant=["Q8_0", "Q4_0"])
+    results = build(source, tmp_path / "out", quant="Q8_0")
+    with computed() as names:
+        results += build(source, tmp_path / "out", quant="Q4_0")
+    assert not [name for name in names if name.startswith(("v.", "mm."))]
     files = contents(tmp_path / "out")
     assert sorted(files) == ["conversion.json", "mmproj-sees-F16.gguf", "sees-Q4_0.gguf", "sees-Q8_0.gguf"]
     assert files["sees-Q8_0.gguf"] == contents(alone.output)["sees-Q8_0.gguf"]
@@ -256,5 +266,5 @@ def test_quants_in_one_folder_share_gemmas_projector(tmp_path):
     norm = weights["multi_modal_projector.mm_soft_emb_norm.weight"].astype(np.float32)
     assert np.array_equal(floats(tmp_path / "out" / "mmproj-sees-F16.gguf")["mm.soft_emb_norm.weight"], norm + 1)
     with computed() as names:
-        build(source, tmp_path / "out", quant=["Q8_0", "Q4_0"])
+        build(source, tmp_path / "out", quant="Q8_0")
     assert not names

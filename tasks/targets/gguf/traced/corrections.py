@@ -61,7 +61,8 @@ def _vocabulary_changes(keys: Metadata, model: Model) -> dict[str, Value]:
     settings = files[SETTINGS].read_json() if SETTINGS in files else {}
     tokenizer = read_tokenizer(files["tokenizer.json"]) if "tokenizer.json" in files else None
     kind, texts = keys["model"].decode(), keys["tokens"].decode()
-    changes = _stops(keys, model, texts) if "eos_token_id" in keys and predicts_tokens(model) else {}
+    generates = GENERATION in files or predicts_tokens(model)
+    changes = _stops(keys, model, texts) if generates and "eos_token_id" in keys else {}
     if keys.get("pre") == string(UNKNOWN_SPLITTING):
         name = _splitting(tokenizer, settings) if kind == "gpt2" else UNREAD_NAMES.get(kind, "default")
         changes["pre"] = string(name)

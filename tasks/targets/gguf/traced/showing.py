@@ -21,6 +21,9 @@ from convlib.sources import kinds
 from convlib.tasks.targets.gguf.added_tokens import SETTINGS
 from convlib.tasks.targets.gguf.special_tokens import added_around
 from convlib.tensor.base import Tensor
+from convlib.tensor.encoding import encode, moves
+from convlib.tensor.layout import reinterpret
+from convlib.tensor.mlx_encoding import mlx_encoding
 from convlib.tracer.llama_cpp.messages import WEIGHTS
 
 STORED_MASK = re.compile(r".*\.(attn|attention)\.(masked_)?bias")
@@ -30,14 +33,33 @@ HIDDEN_KINDS = (kinds.MODEL_CARD, kinds.LICENCE)
 def shown_tensors(model: Model) -> dict[tuple[str, str], Tensor]:
     """By file and name. The converter fails on some of the tables that every loader computes again."""
     shown: dict[tuple[str, str], Tensor] = {}
+    vision = model.config.get("vision_config")
+    has_siglip = isinstance(vision, dict) and str(vision.get("model_type")).startswith("siglip")
     for name, tensor in model.tensors.items():
         is_mask = STORED_MASK.fullmatch(name) and len(tensor.shape) in (0, 4)
         if not is_mask and not RECOMPUTED.fullmatch(name):
-            shown[WEIGHTS, name] = tensor
+            shown[WEIGHTS, _published_name(name) if has_siglip else name] = tensor
+    if str(model.config.get("model_type")).startswith("deepseek_v4"):
+        shown |= {(WEIGHTS, name): part for name, part in _packed_experts(model.tensors).items()}
     for path, file in model.files.items():
         if path.endswith(".safetensors"):
             shown |= {(path, name): tensor for name, tensor in read_header(file).tensors.items()}
     return dict(sorted(shown.items()))
+
+
+def _published_name(name: str) -> str:
+    """transformers 5 saves a SigLIP tower without its inner module's name."""
+    return name if "vision_model." in name else name.replace("vision_tower.", "vision_tower.vision_model.")
+
+
+def _packed_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The converter takes DeepSeek V4's experts only as they were published, so their codes are put back."""
+    mxfp4, packed = mlx_encoding("mxfp4"), {}
+    for name, tensor in tensors.items():
+        if name.endswith(".weight") and moves(tensor, mxfp4):
+            codes, scales = encode(tensor, mxfp4)
+            packed |= {name: reinterpret(codes, "I8"), name.removesuffix("weight") + "scale": scales}
+    return packed
 
 
 def shown_files(model: Model) -> dict[str, SourceFile]:
@@ -60,7 +82,7 @@ def write_folder(model: Model, folder: Path) -> None:
     for path, file in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(file.read())
-    (folder / kinds.CONFIG).write_text(json.dumps(_config(model.config)))
+    (folder / kinds.CONFIG).write_text(json.dumps(model.config))
     (folder / kinds.CARD).write_bytes(_card_title(model))
     if SETTINGS in files:
         (folder / SETTINGS).write_text(json.dumps(_tokenizer_settings(files)))
@@ -80,13 +102,6 @@ def _content_digest(file: SourceFile) -> bytes:
         return file.hash_range(xxh3_128(), 0, file.size).digest()
 
     return remembered("content", file.identity, digest) if file.identity else digest()
-
-
-def _config(config: Mapping[str, Any]) -> dict[str, Any]:
-    # transformers has dropped GPT-2's second name for its context, and the converter reads only that.
-    if config.get("model_type") == "gpt2":
-        return {"n_ctx": config.get("n_positions", 1024), **config}
-    return dict(config)
 
 
 def _tokenizer_settings(files: Mapping[str, SourceFile]) -> dict[str, Any]:
