@@ -77,7 +77,7 @@ def _allow_unknown_splitting(base: Any) -> None:
             kind.get_vocab_base_pre = forgiving(kind.get_vocab_base_pre)
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
+def _subclasses(kind: Any) -> Iterator[Any]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

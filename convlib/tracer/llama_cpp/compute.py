@@ -45,7 +45,7 @@ def run(calls: str, inputs: list[torch.Tensor]) -> torch.Tensor:
 
 def _read(shape: list[int], dtype: str) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-    sys.stdin.buffer.readinto(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[attr-defined]
+    sys.stdin.buffer.readinto(tensor.view(-1).view(torch.uint8).numpy())  # type: ignore[union-attr]
     return tensor
 
 

@@ -1,10 +1,12 @@
 """Answering one request: run the converter's script for the language model and for the projector."""
 
 import logging
+import os
 import re
 import runpy
 import sys
 from pathlib import Path
+from traceback import extract_tb
 
 from msgspec.structs import replace
 
@@ -57,10 +59,12 @@ class Converter:
                 raise Unsupported(f"it does not know {self._errors.last.split()[1]}") from None
             raise Refusal(f"it stops ({self._errors.last or stop.code})") from None
         except Exception as error:
-            raise Refusal(_failure(error)) from None
+            raise Refusal(_failure(error).replace(f"{self._folder.parent}/", "")) from None
         if len(self._files) != 1:
             raise Refusal(f"it writes {len(self._files)} files, where convlib expects one")
-        return self._files[0]
+        metadata, tensors = self._files[0]
+        scratch = os.fsencode(self._folder.parent)
+        return Captured({key: value for key, value in metadata.items() if scratch not in value[1]}, tensors)
 
 
 def answer(request: Request) -> Reply:
@@ -116,8 +120,6 @@ def _used(file: File) -> set[int]:
 
 def _failure(error: Exception) -> str:
     """The error, and the line of the converter that met it, since many of its assertions have no message."""
-    from traceback import extract_tb
-
     frames = [frame for frame in extract_tb(error.__traceback__) if frame.filename.startswith(sys.path[0])]
     place = f" in {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
     message = " ".join(str(error).split()) or (frames[-1].line if frames else "")

@@ -41,7 +41,7 @@ def trace_repacking(base: Any) -> None:
         return original(shape, *args, **kwargs)
 
     base.repack_mxfp4_blocks = staticmethod(_repacked)
-    np.empty = empty  # type: ignore[assignment]
+    vars(np).update(empty=empty)
 
 
 def _repacked(codes: torch.Tensor, scales: torch.Tensor) -> Array:

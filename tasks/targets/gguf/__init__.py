@@ -12,10 +12,10 @@ from msgspec import Meta
 from convlib.artifact import Plan
 from convlib.errors import ConvlibError
 from convlib.formats.gguf import string
-from convlib.formats.gguf.names import PHI3_NAME, is_gguf, model_name, stem_of
+from convlib.formats.gguf.names import is_gguf, model_name, stem_of
 from convlib.formats.gguf.sampling import sampling_keys
 from convlib.model import Model
-from convlib.model.config import setting
+from convlib.model.config import Config, setting
 from convlib.model.names import in_other_tower
 from convlib.passes.quantize.ggml import Quantized, Quantizing, float_values, quantize, variants
 from convlib.passes.quantize.ggml_options import COPY
@@ -26,7 +26,7 @@ from convlib.tasks.targets.gguf.architectures import ARCHITECTURES
 from convlib.tasks.targets.gguf.requantizing import quantize_file, requantize
 from convlib.tasks.targets.gguf.splits import check_file_name, chosen_stem, gguf_files, own_files, safe_name
 from convlib.tasks.targets.gguf.translate import translate
-from convlib.tasks.targets.gguf.vocabulary import read_vocabulary, template_keys
+from convlib.tasks.targets.gguf.vocabulary import loader_name, read_vocabulary, template_keys
 from convlib.tensor.base import Tensor
 
 # macOS lets a process open 256 files by default.
@@ -52,8 +52,10 @@ class Gguf(Target):
         return variants(options)
 
     def planning_memory(self, model: Model, options: GgufOptions) -> int:
-        is_own = str(model.config.get("model_type")) in ARCHITECTURES
-        if model.gguf or (is_own and not (options.mmproj and any(map(in_other_tower, model.tensors)))):
+        if model.gguf:
+            return 0
+        is_own = _is_own(model.config, options)
+        if is_own and not (options.mmproj and any(map(in_other_tower, model.tensors))):
             return 0
         from convlib.tasks.targets.gguf import traced
 
@@ -62,8 +64,8 @@ class Gguf(Target):
     def plan(self, model: Model, options: GgufOptions) -> Plan | Awaiting[Plan]:
         if model.gguf:
             quantized = requantize(model, model.gguf, options)
-            weights = {name: tensor.data for name, tensor in model.gguf.tensors.items()}
-            plan = _plan(quantized, weights, _requantized_stem(model, quantized.preset), options)
+            stored = {name: tensor.data for name, tensor in model.gguf.tensors.items()}
+            plan = _plan(quantized, stored, _requantized_stem(model, quantized.preset), options)
             return replace(plan, may_join_source=True)
         name = model.origin.name.rpartition("/")[2].removesuffix(".safetensors")
         model = hugging_face_layout(model)
@@ -71,12 +73,24 @@ class Gguf(Target):
             raise ConvlibError(
                 "The source has no config.json, which GGUF needs. Put the model's own beside its weights."
             )
-        if setting(model.config, "model_type", str) not in ARCHITECTURES:
+        if not _is_own(model.config, options):
             return _traced_plan(model, name, options)
         towers = [tensor for tensor in model.tensors if in_other_tower(tensor)]
         quantized, weights = _translated(model, name, options)
         plan = _plan(quantized, weights, f"{safe_name(name)}-{quantized.preset}", options)
         return _with_vision(plan, model, name, options, len(towers)) if towers and options.mmproj else plan
+
+
+def _is_own(config: Config, options: GgufOptions) -> bool:
+    """Whether convlib writes, or refuses, the language model without the converter."""
+    if str(config.get("model_type")) not in ARCHITECTURES:
+        return False
+    # EmbeddingGemma shares Gemma 3's model_type, and is another architecture to llama.cpp.
+    if not config.get("use_bidirectional_attention"):
+        return True
+    from convlib.tasks.targets.gguf import traced
+
+    return not traced.find_converter(options.converter)
 
 
 def _plan(quantized: Quantized, weights: Mapping[str, Tensor], stem: str, options: GgufOptions) -> Plan:
@@ -100,9 +114,9 @@ def _plan(quantized: Quantized, weights: Mapping[str, Tensor], stem: str, option
 def _traced_plan(model: Model, name: str, options: GgufOptions) -> Plan | Awaiting[Plan]:
     from convlib.tasks.targets.gguf import traced
 
+    kind = setting(model.config, "model_type", str)
     checkout = traced.find_converter(options.converter)
     if not checkout:
-        kind = model.config.get("model_type")
         raise ConvlibError(f"GGUF for the model_type {kind!r:.60} needs llama.cpp's converter. Run {traced.INSTALL}.")
 
     def planned(converted: traced.Converted) -> Plan:
@@ -114,7 +128,7 @@ def _traced_plan(model: Model, name: str, options: GgufOptions) -> Plan | Awaiti
         plan = _plan(quantized, weights, f"{safe_name(name)}-{quantized.preset}", options)
         return traced.completed(plan, converted, name)
 
-    return after(traced.convert(model, _loader_name(name, False), checkout, projector=options.mmproj), planned)
+    return after(traced.convert(model, name, checkout, projector=options.mmproj), planned)
 
 
 def _with_vision(plan: Plan, model: Model, name: str, options: GgufOptions, count: int) -> Plan | Awaiting[Plan]:
@@ -139,7 +153,7 @@ def _translated(model: Model, name: str, options: Quantizing) -> tuple[Quantized
     metadata = {
         "general.architecture": string(translation.traits.architecture),
         "general.type": string("model"),
-        "general.name": string(_loader_name(name, vocabulary.strips_like_phi3)),
+        "general.name": string(loader_name(name, vocabulary.strips_like_phi3)),
         **sampling_keys(model.files),
         **quantized.metadata,
         **translation.metadata,
@@ -154,10 +168,3 @@ def _requantized_stem(model: Model, preset: str) -> str:
     source = model.origin.name if is_gguf(model.origin.name) else model.weight_files[0].name
     name = re.split("[/:]", source)[-1]
     return safe_name(stem_of(name)) if preset == COPY else f"{safe_name(model_name(name))}-{preset}"
-
-
-def _loader_name(name: str, strips_like_phi3: bool) -> str:
-    """llama.cpp strips white space after special tokens if the name holds `phi3`, so the tokenizer decides that."""
-    if strips_like_phi3:
-        return name if PHI3_NAME.search(name) else f"{name} (phi3)"
-    return PHI3_NAME.sub(r"\1 \2", name)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from convlib.cache import remembered
 from convlib.errors import ConvlibError, some
 from convlib.formats.gguf import Value, array, boolean, string, strings
+from convlib.formats.gguf.names import PHI3_NAME
 from convlib.model import Model
 from convlib.model.config import Config, chat_templates, setting, text_config
 from convlib.model.llama_cpp import PHI3_UNSTRIPPED, TOKEN_ROLES
@@ -51,6 +52,13 @@ def template_keys(files: Files) -> dict[str, Value]:
     keys = {"tokenizer.chat_template": string(templates.pop("default"))} if "default" in templates else {}
     keys |= {f"tokenizer.chat_template.{name}": string(templates[name]) for name in sorted(templates)}
     return keys | ({"tokenizer.chat_templates": strings(sorted(templates))} if templates else {})
+
+
+def loader_name(name: str, strips_like_phi3: bool) -> str:
+    """llama.cpp strips white space after special tokens if the name holds `phi3`, so the tokenizer decides that."""
+    if strips_like_phi3:
+        return name if PHI3_NAME.search(name) else f"{name} (phi3)"
+    return PHI3_NAME.sub(r"\1 \2", name)
 
 
 def _parse(files: Files, config_ids: Config, size: int) -> Vocabulary:

@@ -31,7 +31,7 @@ from tests.support.models import (
 )
 from tests.support.oracles import need_converter, need_llama_source, need_module
 from tests.support.quantized import make_fp8_llama
-from tests.support.vocabularies import edit_json, save_byte_level
+from tests.support.vocabularies import edit_json, save_byte_level, save_sentencepiece
 
 # The converter loads Dream's tokenizer with trust_remote_code=True.
 DREAM = {
@@ -191,7 +191,23 @@ def test_refuses_by_name_before_anything_is_written(dream, tmp_path):
         build(dream, tmp_path / "out", converter=tmp_path)
     with pytest.raises(ConvlibError, match=r"pip install '\.\[llama-cpp\]'.*convlib setup llama\.cpp"):
         build(dream, tmp_path / "out", converter=None)
+    wide = shutil.copytree(dream, tmp_path / "wide")
+    edit_json(wide / "config.json", vocab_size=250_000)
+    with pytest.raises(ConvlibError, match=r"Set memory to 6\d\dM or more"):
+        build(wide, tmp_path / "out", memory="512M")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_head_that_the_converter_would_drop_is_refused(tmp_path):
+    gemma = {"model_type": "gemma", "architectures": ["GemmaForCausalLM"], "vocab_size": 512}
+    weights = make_llama(tmp_path / "gemma", **gemma)
+    (tmp_path / "gemma" / "tokenizer.json").unlink()
+    save_sentencepiece(tmp_path / "gemma")
+    with pytest.raises(ConvlibError, match=r"lm_head\.weight differs from the embedding"):
+        build(tmp_path / "gemma", tmp_path / "out")
+    save_checkpoint(tmp_path / "gemma", weights | {"lm_head.weight": weights["model.embed_tokens.weight"]})
+    (result,) = build(tmp_path / "gemma", tmp_path / "out")
+    assert "Left out, as llama.cpp's converter has no use for them: lm_head.weight." in result.notes
 
 
 def test_gpt2_with_its_stored_masks_agrees_with_transformers(tmp_path):

@@ -1,5 +1,6 @@
 """What is done to traced tensors, once lowered and replayed, gives torch's own bytes."""
 
+import gguf
 import msgspec
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from tests.support.oracles import need_module
 
 torch = need_module("torch")
 
-from convlib.tracer.llama_cpp import compute, recording  # noqa: E402
+from convlib.tracer.llama_cpp import compute, recording, repacking  # noqa: E402
 from convlib.tracer.llama_cpp.graphs import Stages  # noqa: E402
 from convlib.tracer.llama_cpp.lowering import type_name  # noqa: E402
 
@@ -113,6 +114,24 @@ def test_a_weight_that_is_only_moved_is_never_widened():
     tensor, _ = traced(lambda a, b: a.float().T, weights(torch.bfloat16))
     assert isinstance(tensor, Transpose)
     assert (tensor.dtype, type(tensor.source)) == ("BF16", Constant)
+
+
+def test_mxfp4_experts_keep_their_codes_in_ggmls_order():
+    def experts(codes, scales):
+        buffer = repacking.Stack((2, 3, 34))
+        for number in range(2):
+            buffer[number] = repacking._repacked(codes[number], scales[number])
+        return buffer
+
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(0, 256, (2, 3, 32), dtype=torch.uint8, generator=generator)
+    scales = torch.randint(120, 130, (2, 3, 2), dtype=torch.uint8, generator=generator)
+    tensor, needed = traced(experts, [codes, scales])
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    nibbles = np.stack([codes.numpy() & 15, codes.numpy() >> 4], axis=-1).reshape(2, 3, 2, 32)
+    expected = levels[nibbles] * 2.0 ** (scales.numpy()[..., None] - 127.0)
+    assert np.array_equal(gguf.dequantize(tensor.numpy(), gguf.GGMLQuantizationType.MXFP4), expected.reshape(2, 3, 64))
+    assert not needed
 
 
 def test_a_question_is_open_until_it_is_answered():

@@ -1,13 +1,15 @@
 """Any architecture that llama.cpp's converter knows: the files that it would write, as lazy tensors and keys."""
 
+import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from convlib.artifact import Artifact, Plan
+from convlib.artifact import Artifact, Plan, Slot
 from convlib.engine.memory import DEFAULT_MEMORY, MIB
 from convlib.errors import ConvlibError, some
 from convlib.formats.gguf import TYPES, GgufTensor, Value, file_parts, plain
@@ -30,7 +32,8 @@ from convlib.tensor.dtypes import FLOATS
 from convlib.tracer.checkouts import Checkout, open_checkout
 from convlib.tracer.llama_cpp.messages import WEIGHTS, File, Request, Source
 
-INSTALL = "`pip install '.[llama-cpp]'` in convlib's folder, and `convlib setup llama.cpp`"
+PIP = "`pip install '.[llama-cpp]'` in convlib's folder"
+INSTALL = f"{PIP}, and `convlib setup llama.cpp`"
 IMPORTS_BYTES = 360 * MIB
 TENSOR_BYTES = 4 << 10
 TOKEN_BYTES = 1 << 10
@@ -40,7 +43,7 @@ TOKENIZER_GROWTH = 13
 @dataclass(frozen=True)
 class Converted:
     model: Contents | None
-    projector: Contents | None
+    projector: list[bytes | Slot] | None
     float_type: str
     unused: list[str]
     converter: str
@@ -55,7 +58,7 @@ def find_converter(named: Path | None) -> Checkout | None:
 
     missing = [package for package in PACKAGES if not find_spec(package)]
     if named and missing:
-        raise ConvlibError(f"llama.cpp's converter needs {some(missing)}. Run {INSTALL.partition(', and')[0]}.")
+        raise ConvlibError(f"llama.cpp's converter needs {some(missing)}. Run {PIP}.")
     path = named or pinned_converter()
     return open_checkout(path) if path and not missing else None
 
@@ -85,19 +88,27 @@ def completed(plan: Plan, converted: Converted, name: str) -> Plan:
     """The plan of the language model's file, with the projector beside it."""
     notes = list(plan.notes)
     if converted.unused:
-        notes.append(f"llama.cpp's converter has no use for these, so they are left out: {some(converted.unused)}.")
+        notes.append(f"Left out, as llama.cpp's converter has no use for them: {_by_module(converted.unused)}.")
     if converted.memory > DEFAULT_MEMORY:
         notes.append(f"Tracing the converter took {converted.memory // MIB:,} MiB. Later builds use the same trace.")
     plan = replace(plan, notes=notes, provenance={**plan.provenance, "converter": converted.converter})
     if not converted.projector:
         return plan
     path = f"mmproj-{safe_name(name)}-F16.gguf"
-    parts = file_parts(converted.projector.metadata, converted.projector.tensors, lambda _: "mmproj")
     return replace(
         plan,
-        artifacts=[*plan.artifacts, Artifact(path, parts)],
+        artifacts=[*plan.artifacts, Artifact(path, converted.projector)],
         usage=f"{plan.usage} --mmproj {{output}}/{shlex.quote(path)}",
     )
+
+
+def _by_module(names: list[str]) -> str:
+    """A tower has hundreds of tensors, so those under one numbered list are named together."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"\.[0-9]+\..*", ".*", name)].append(name)
+    labels = (f"{pattern} ({len(members):,})" if members[1:] else members[0] for pattern, members in groups.items())
+    return some(labels, 12)
 
 
 def _float_type(model: Model) -> str:
@@ -113,34 +124,43 @@ def _converted(
     model, reply, digest = asking.model, trace.reply, asking.checkout.digest
     unused = [places[number] for number in reply.unused]
     names = [tensor if file == WEIGHTS else f"{file}:{tensor}" for file, tensor in unused]
-    projector = reply.projector and _contents(reply.projector, file_keys(reply.projector, name), trace, places)
+    projector = None
+    if reply.projector:
+        tensors = _tensors(reply.projector, trace.outputs)
+        projector = file_parts(file_keys(reply.projector, name), tensors, lambda _: "mmproj")
     if not reply.model:
         return Converted(None, projector, float_type, list(filter(in_other_tower, names)), digest, trace.memory)
     keys = corrected(file_keys(reply.model, name), model)
     written = {file.rpartition("/")[0] for file, _ in places} - {file.rpartition("/")[0] for file, _ in unused}
     keys |= pooling_keys(model.files, keys["general.architecture"].decode(), written)
-    contents = _contents(reply.model, keys, trace, places)
+    contents = _contents(reply.model, keys, trace.outputs, places)
     converted = Converted(contents, projector, float_type, names, digest, trace.memory)
     return after(_check_head(model, contents, names), lambda _: converted)
 
 
-def _contents(file: File, keys: dict[str, Value], trace: Trace, places: list[tuple[str, str]]) -> Contents:
-    tensors: dict[str, GgufTensor | Tensor] = {}
-    unencoded = {}
-    for name, (type, shape, output, _) in file.tensors.items():
-        values = trace.outputs[output]
-        if type not in TYPES:
-            raise ConvlibError(f"llama.cpp's converter gives {name} the type {type}, which convlib does not know.")
+def _tensors(file: File, outputs: Mapping[str, Tensor]) -> dict[str, GgufTensor]:
+    tensors = {}
+    for name, written in file.tensors.items():
+        values = outputs[written.output]
+        if written.type not in TYPES:
+            raise ConvlibError(f"llama.cpp's converter makes {name} {written.type}, a type that convlib does not know.")
         if values.dtype == "U8":
-            tensors[name] = GgufTensor(type, shape, values)
-        elif values.dtype not in FLOATS:
-            tensors[name] = plain(values)
+            tensors[name] = GgufTensor(written.type, written.shape, values)
         else:
-            tensors[name] = typed(values, type)
-            if type not in FLOATS:
-                unencoded[name] = values
-    names = {name: [places[number][1] for number in written.sources] for name, written in file.tensors.items()}
-    return Contents(keys, tensors, unencoded, names)
+            tensors[name] = typed(values, written.type) if values.dtype in FLOATS else plain(values)
+    return tensors
+
+
+def _contents(
+    file: File, keys: dict[str, Value], outputs: Mapping[str, Tensor], places: list[tuple[str, str]]
+) -> Contents:
+    """A weight that the converter quantizes by itself is encoded from its floats, if a preset gives it another type."""
+    unencoded, source_names = {}, {}
+    for name, written in file.tensors.items():
+        source_names[name] = [places[number][1] for number in written.sources]
+        if written.type not in FLOATS and outputs[written.output].dtype in FLOATS:
+            unencoded[name] = outputs[written.output]
+    return Contents(keys, _tensors(file, outputs), unencoded, source_names)
 
 
 def _check_head(model: Model, contents: Contents, unused: list[str]) -> Awaiting[None] | None:

@@ -20,7 +20,7 @@ from convlib.tasks.targets.gguf.added_tokens import SETTINGS, listed_tokens
 from convlib.tasks.targets.gguf.special_tokens import listed_ids, stop_keys
 from convlib.tasks.targets.gguf.tokens import class_splitting
 from convlib.tasks.targets.gguf.traced.showing import folder_key
-from convlib.tasks.targets.gguf.vocabulary import read_vocabulary, template_keys
+from convlib.tasks.targets.gguf.vocabulary import loader_name, read_vocabulary, template_keys
 from convlib.tracer.llama_cpp.messages import UNKNOWN_SPLITTING, File
 
 VERSION = 1
@@ -45,6 +45,7 @@ def corrected(keys: Metadata, model: Model) -> dict[str, Value]:
     vocabulary = {key.removeprefix(TOKENIZER): value for key, value in keys.items() if key.startswith(TOKENIZER)}
     if "tokens" not in vocabulary:
         return result
+    result["general.name"] = string(loader_name(keys["general.name"].decode(), _strips_like_phi3(keys, model)))
     # Decoding a vocabulary takes longer than the rest of a run with nothing to do.
     digests = {key: xxh3_128_hexdigest(value.data) for key, value in vocabulary.items()}
     cached = remembered(
@@ -54,6 +55,13 @@ def corrected(keys: Metadata, model: Model) -> dict[str, Value]:
     )
     changes = msgspec.msgpack.decode(cached, type=dict[str, Value])
     return result | {TOKENIZER + key: value for key, value in changes.items()}
+
+
+def _strips_like_phi3(keys: Metadata, model: Model) -> bool:
+    if keys["general.architecture"].decode().startswith("phi"):
+        with suppress(ConvlibError):
+            return read_vocabulary(model, keys[f"{TOKENIZER}tokens"].items[1]).strips_like_phi3
+    return False
 
 
 def _vocabulary_changes(keys: Metadata, model: Model) -> dict[str, Value]:

@@ -54,7 +54,8 @@ def _published_name(name: str) -> str:
 
 def _packed_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The converter takes DeepSeek V4's experts only as they were published, so their codes are put back."""
-    mxfp4, packed = mlx_encoding("mxfp4"), {}
+    mxfp4 = mlx_encoding("mxfp4")
+    packed: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         if name.endswith(".weight") and moves(tensor, mxfp4):
             codes, scales = encode(tensor, mxfp4)
