@@ -18,8 +18,21 @@ PROCESS_BYTES = 40 << 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Whole(Tensor):
+class InOnePiece(Tensor):
+    """Any box of it needs all of every source."""
+
     sources: tuple[Tensor, ...]
+
+    @cached_property
+    def tile_elements(self) -> int:
+        return max(self.size, 1)
+
+    def needs(self, box: Box) -> Needs:
+        return [(source, whole(source.shape)) for source in self.sources]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Whole(InOnePiece):
     program: str
     """From `mx.export_function`, in Base64: the sources in, this tensor out."""
     digest: str
@@ -30,13 +43,6 @@ class Whole(Tensor):
     @cached_property
     def formula(self) -> str:
         return xxh3_64_hexdigest(repr(("Whole", self.version, self.digest, self.sources)).encode())
-
-    @cached_property
-    def tile_elements(self) -> int:
-        return max(self.size, 1)
-
-    def needs(self, box: Box) -> Needs:
-        return [(source, whole(source.shape)) for source in self.sources]
 
     def working_bytes(self, box: Box) -> int:
         return PROCESS_BYTES + 4 * self.elements + self.nbytes + 2 * sum(source.nbytes for source in self.sources)

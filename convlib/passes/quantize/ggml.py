@@ -19,7 +19,7 @@ from convlib.tensor.encoding import decode, encode, moves
 from convlib.tensor.ggml_encoding import GgmlEncoding
 from convlib.tensor.ggml_types import TYPES
 
-__all__ = ["Quantized", "Quantizing", "Traits", "float_values", "quantize", "typed", "variants"]
+__all__ = ["Quantized", "Quantizing", "Traits", "commonest_dtype", "float_values", "quantize", "typed", "variants"]
 
 QUANTIZATION_VERSION = 2
 MXFP4 = GgmlEncoding("MXFP4")
@@ -74,7 +74,7 @@ def quantize(
     dtype = SHORT_NAMES[options.dtype] if options.dtype else None
     preset = ALIASES.get(options.quant[0], options.quant[0]) if options.quant else COPY
     if preset == COPY and (dtype or not stored):
-        preset = dtype or _commonest_dtype(matrices)
+        preset = dtype or commonest_dtype(matrices)
 
     chosen = _chosen_types(placed, options, source_names or {})
     types = {name: stored[name].type if name in stored else "F32" for name in values}
@@ -107,7 +107,7 @@ def quantize(
     return Quantized(tensors, metadata, notes, preset)
 
 
-def _commonest_dtype(matrices: Mapping[str, Tensor]) -> str:
+def commonest_dtype(matrices: Mapping[str, Tensor]) -> str:
     sizes: Counter[str] = Counter()
     for tensor in matrices.values():
         sizes[tensor.dtype] += tensor.size

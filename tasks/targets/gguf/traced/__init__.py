@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +17,7 @@ from convlib.model import Model
 from convlib.model.config import TIED, text_config
 from convlib.model.names import embedding_and_head, in_other_tower
 from convlib.model.tying import is_tied, predicts_tokens
-from convlib.passes.quantize.ggml import typed
+from convlib.passes.quantize.ggml import commonest_dtype, typed
 from convlib.passes.quantize.ggml_roles import OUTPUT
 from convlib.passes.tying import head_differs
 from convlib.steps import Awaiting, after
@@ -34,6 +34,7 @@ from convlib.tracer.llama_cpp.messages import WEIGHTS, File, Request, Source
 
 PIP = "`pip install '.[llama-cpp]'` in convlib's folder"
 INSTALL = f"{PIP}, and `convlib setup llama.cpp`"
+# Measured with torch 2.13 and transformers 5, and rounded up.
 IMPORTS_BYTES = 360 * MIB
 TENSOR_BYTES = 4 << 10
 TOKEN_BYTES = 1 << 10
@@ -76,7 +77,7 @@ def convert(
 ) -> Converted | Awaiting[Converted]:
     """`name` becomes `general.name`. The language model keeps the source's float type, and a projector is F16."""
     shown = shown_tensors(model)
-    float_type = _float_type(model)
+    float_type = commonest_dtype(model.tensors)
     sources = [Source(file, name, tensor.dtype, tensor.shape) for (file, name), tensor in shown.items()]
     flags = ["--sentence-transformers-dense-modules"] if MODULES in model.files else []
     request = Request(sources, float_type.lower() if text else None, projector, flags)
@@ -109,13 +110,6 @@ def _by_module(names: list[str]) -> str:
         groups[re.sub(r"\.[0-9]+\..*", ".*", name)].append(name)
     labels = (f"{pattern} ({len(members):,})" if members[1:] else members[0] for pattern, members in groups.items())
     return some(labels, 12)
-
-
-def _float_type(model: Model) -> str:
-    sizes: Counter[str] = Counter()
-    for tensor in model.tensors.values():
-        sizes[tensor.dtype] += tensor.size
-    return max(FLOATS, key=lambda dtype: sizes[dtype])
 
 
 def _converted(

@@ -3,15 +3,15 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from convlib.errors import ConvlibError
 from convlib.steps import Computation, Output
-from convlib.tensor.base import Box, Needs, Tensor, Tile, cut, whole
+from convlib.tensor.base import Box, Tensor, Tile, cut
 from convlib.tensor.dtypes import LONG_NAMES, SHORT_NAMES, numpy_dtype
+from convlib.tensor.whole import InOnePiece
 from convlib.tracer.children import ChildFailed, run_child
 from convlib.tracer.llama_cpp.messages import Program
 
@@ -24,19 +24,9 @@ COPIES = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ByTorch(Tensor):
-    """It is computed in one piece."""
-
-    sources: tuple[Tensor, ...]
+class ByTorch(InOnePiece):
     calls: str
     program_bytes: int
-
-    @cached_property
-    def tile_elements(self) -> int:
-        return max(self.size, 1)
-
-    def needs(self, box: Box) -> Needs:
-        return [(source, whole(source.shape)) for source in self.sources]
 
     def working_bytes(self, box: Box) -> int:
         return TORCH_BYTES + self.program_bytes + 2 * sum(tensor.nbytes for tensor in (self, *self.sources))
