@@ -195,6 +195,9 @@ def test_refuses_by_name_before_anything_is_written(dream, tmp_path):
     edit_json(wide / "config.json", vocab_size=250_000)
     with pytest.raises(ConvlibError, match=r"Set memory to 6\d\dM or more"):
         build(wide, tmp_path / "out", memory="512M")
+    edit_json(wide / "config.json", architectures=["DistilBertForSequenceClassification"])
+    with pytest.raises(ConvlibError, match="classifier has a ReLU"):
+        build(wide, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 

@@ -1,5 +1,6 @@
 """Any architecture that llama.cpp's converter knows: the files that it would write, as lazy tensors and keys."""
 
+import math
 import re
 import shlex
 from collections import defaultdict
@@ -23,6 +24,7 @@ from convlib.passes.tying import head_differs
 from convlib.steps import Awaiting, after
 from convlib.tasks.targets.gguf.pooling import MODULES, pooling_keys
 from convlib.tasks.targets.gguf.requantizing import Contents
+from convlib.tasks.targets.gguf.settings import unsupported
 from convlib.tasks.targets.gguf.splits import safe_name
 from convlib.tasks.targets.gguf.traced.asking import PACKAGES, Asking, Trace
 from convlib.tasks.targets.gguf.traced.corrections import corrected, file_keys
@@ -76,6 +78,8 @@ def convert(
     model: Model, name: str, checkout: Checkout, *, text: bool = True, projector: bool = True
 ) -> Converted | Awaiting[Converted]:
     """`name` becomes `general.name`. The language model keeps the source's float type, and a projector is F16."""
+    if model.config.get("architectures") == ["DistilBertForSequenceClassification"]:
+        raise unsupported("DistilBERT's classifier has a ReLU")
     shown = shown_tensors(model)
     float_type = commonest_dtype(model.tensors)
     sources = [Source(file, name, tensor.dtype, tensor.shape) for (file, name), tensor in shown.items()]
@@ -90,6 +94,8 @@ def completed(plan: Plan, converted: Converted, name: str) -> Plan:
     notes = list(plan.notes)
     if converted.unused:
         notes.append(f"Left out, as llama.cpp's converter has no use for them: {_by_module(converted.unused)}.")
+    if converted.model and _scores_by_token_types(converted.model):
+        notes.append("llama.cpp gives a passage the token type of the query, so its scores differ from transformers'.")
     if converted.memory > DEFAULT_MEMORY:
         notes.append(f"Tracing the converter took {converted.memory // MIB:,} MiB. Later builds use the same trace.")
     plan = replace(plan, notes=notes, provenance={**plan.provenance, "converter": converted.converter})
@@ -101,6 +107,11 @@ def completed(plan: Plan, converted: Converted, name: str) -> Plan:
         artifacts=[*plan.artifacts, Artifact(path, converted.projector)],
         usage=f"{plan.usage} --mmproj {{output}}/{shlex.quote(path)}",
     )
+
+
+def _scores_by_token_types(contents: Contents) -> bool:
+    types = contents.tensors.get("token_types.weight")
+    return "cls.weight" in contents.tensors and types is not None and math.prod(types.shape[:-1]) > 1
 
 
 def _by_module(names: list[str]) -> str:

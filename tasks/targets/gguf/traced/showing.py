@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from convlib.errors import ConvlibError
 from convlib.files import SourceFile
 from convlib.formats.safetensors import read_header
 from convlib.model import Model
-from convlib.model.config import chat_templates
+from convlib.model.config import Config, chat_templates
 from convlib.model.names import RECOMPUTED
 from convlib.model.tokenizer_json import read_tokenizer
 from convlib.sources import kinds
@@ -27,18 +27,18 @@ from convlib.tensor.mlx_encoding import mlx_encoding
 from convlib.tracer.llama_cpp.messages import WEIGHTS
 
 STORED_MASK = re.compile(r".*\.(attn|attention)\.(masked_)?bias")
+ROBERTAS_HEAD = {"bert.pooler.dense": "classifier.dense", "classifier": "classifier.out_proj"}
 HIDDEN_KINDS = (kinds.MODEL_CARD, kinds.LICENCE)
 
 
 def shown_tensors(model: Model) -> dict[tuple[str, str], Tensor]:
     """By file and name. The converter fails on some of the tables that every loader computes again."""
     shown: dict[tuple[str, str], Tensor] = {}
-    vision = model.config.get("vision_config")
-    has_siglip = isinstance(vision, dict) and str(vision.get("model_type")).startswith("siglip")
+    rename = _renaming(model.config)
     for name, tensor in model.tensors.items():
         is_mask = STORED_MASK.fullmatch(name) and len(tensor.shape) in (0, 4)
         if not is_mask and not RECOMPUTED.fullmatch(name):
-            shown[WEIGHTS, _published_name(name) if has_siglip else name] = tensor
+            shown[WEIGHTS, rename(name)] = tensor
     if str(model.config.get("model_type")).startswith("deepseek_v4"):
         shown |= {(WEIGHTS, name): part for name, part in _packed_experts(model.tensors).items()}
     for path, file in model.files.items():
@@ -47,7 +47,21 @@ def shown_tensors(model: Model) -> dict[tuple[str, str], Tensor]:
     return dict(sorted(shown.items()))
 
 
-def _published_name(name: str) -> str:
+def _renaming(config: Config) -> Callable[[str], str]:
+    if config.get("architectures") == ["BertForSequenceClassification"]:
+        return _as_robertas_head
+    vision = config.get("vision_config")
+    has_siglip = isinstance(vision, dict) and str(vision.get("model_type")).startswith("siglip")
+    return _as_published_siglip if has_siglip else str
+
+
+def _as_robertas_head(name: str) -> str:
+    """BERT scores through its pooler, which the converter drops. RoBERTa's head is the same two layers."""
+    module, _, part = name.rpartition(".")
+    return f"{ROBERTAS_HEAD[module]}.{part}" if module in ROBERTAS_HEAD else name
+
+
+def _as_published_siglip(name: str) -> str:
     """transformers 5 saves a SigLIP tower without its inner module's name."""
     return name if "vision_model." in name else name.replace("vision_tower.", "vision_tower.vision_model.")
 
