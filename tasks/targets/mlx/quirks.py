@@ -8,10 +8,12 @@ with `vision.`, `top.` or `rope.`. What no row names is converted as it is.
 import math
 from typing import Any
 
-QWEN_3_5 = (
-    "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text qwen4 qwen4_text qwen4_moe qwen4_moe_text qwen4_exp "
-    "minicpm_ocr minicpmv4_6 minicpmv4_7"
+# Only mlx-vlm has these, and builds them on its Qwen3.5.
+QWEN_3_5_KIN = (
+    "qwen3_5_text qwen3_5_moe_text qwen4 qwen4_text qwen4_moe qwen4_moe_text qwen4_exp minicpm_ocr minicpmv4_6 "
+    "minicpmv4_7"
 )
+QWEN_3_5 = f"qwen3_5 qwen3_5_moe {QWEN_3_5_KIN}"
 GEMMA_4 = "gemma4 gemma4_text gemma4_unified"
 
 # What transformers takes for a key that is left out, where the loader has another default or none.
@@ -38,20 +40,20 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "glm4v": {"partial_rotary_factor": 1.0},
     "glm4v_moe": {"use_qk_norm": False},
     "glm_moe_dsa": {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
-    "idefics2 idefics3 smolvlm llava_next llava_onevision": {"rope_theta": 10000.0},
-    "idefics2 llava_next": {"rms_norm_eps": 1e-6},
+    "aya_vision idefics2 idefics3 smolvlm llava_next llava_onevision": {"rope_theta": 10000.0},
+    "idefics2 llava_next smolvlm": {"rms_norm_eps": 1e-6},
     "longcat_flash": {
         "attention_method": "MLA",
         "zero_expert_type": "identity",
         "mla_scale_q_lora": True,
         "mla_scale_kv_lora": True,
     },
-    "kimi_linear": {"rope_theta": 10000.0},
     "minimax_m2": {"shared_intermediate_size": 0},
     "mistral": {"sliding_window": 4096},
     "nemotron_h": {"norm_topk_prob": True, "routed_scaling_factor": 1.0},
     "phimoe": {"rms_norm_eps": 1e-5, "rope_theta": 1000000.0},
     "qwen3_next qwen3_vl_moe": {"norm_topk_prob": True},
+    "qwen4_exp": {"output_gate_type": "silu"},
     "smollm3": {"rope_theta": 2000000.0},
     "vlm:llama4": {"vision.vision_feature_layer": -1},
 }
@@ -96,6 +98,7 @@ ASSUMED: dict[str, dict[str, tuple[Any, ...]]] = {
     "deepseek_v3 glm4_moe_lite": {"rope_interleave": (True,)},
     "falcon_h1": {"time_step_limit": ([0.0, math.inf], [0.0, {"__float__": "Infinity"}]), "mamba_n_groups": (1,)},
     "falcon_mamba mamba mamba2": {"layer_norm_epsilon": (1e-5,)},
+    "flint": {"norm_topk_prob": (True,)},
     "gemma3_text": {"final_logit_softcapping": (None,), "use_bidirectional_attention": (False,)},
     "glm": {"partial_rotary_factor": (1.0,)},
     "glm4_moe_lite llama4 longcat_flash": {"rms_norm_eps": SMALL_EPSILON},
@@ -114,39 +117,44 @@ ASSUMED: dict[str, dict[str, tuple[Any, ...]]] = {
     "olmoe": {"clip_qkv": (None,)},
     "phimoe": {"num_experts_per_tok": (2,)},
     "qwen2_moe": {"norm_topk_prob": (False,)},
-    f"vlm:gemma3 idefics3 lfm2_vl vlm:llava llava_onevision vlm:minimax_m3_vl smolvlm {QWEN_VISION}": {
+    "aya_vision vlm:gemma3 idefics3 lfm2_vl vlm:llava llava_onevision vlm:minimax_m3_vl smolvlm": {
         "vision.hidden_act": TOWER_GELU
     },
+    f"paligemma {QWEN_VISION}": {"vision.hidden_act": TOWER_GELU},
     "glm5_next glm_ocr vlm:qwen2_5_vl": {"vision.hidden_act": SILU},
     "vlm:muse_glimmer": {"top.projector_hidden_act": GELU, "vision.hidden_act": TOWER_GELU},
-    "vlm:llava vlm:muse_glimmer": {"vision.layer_norm_eps": SMALL_EPSILON},
+    "vlm:llava vlm:muse_glimmer paligemma": {"vision.layer_norm_eps": SMALL_EPSILON},
     "vlm:gemma4": {"vision.hidden_activation": GELU, "vision.rms_norm_eps": SMALL_EPSILON},
-    # Pixtral's tower always has SiLU in mlx-vlm, but transformers' default, which published configs repeat, is GELU.
+    # Pixtral's tower always has SiLU in mlx-vlm, but transformers saves its default of GELU.
     "vlm:mistral3 mistral_large4": {"vision.hidden_act": (*SILU, "gelu")},
-    "lfm2_vl vlm:llava llava_onevision vlm:mistral3 mistral_large4": {"top.projector_hidden_act": GELU},
+    "lfm2_vl vlm:llava llava_onevision vlm:mistral3": {"top.projector_hidden_act": GELU},
     f"glm5_next vlm:qwen2_5_vl {QWEN_VISION}": {"vision.rope_theta": (10000.0,)},
 }
 
 UNSCALED = (
     "cohere cohere2 cohere2_moe dbrx ernie4_5 gemma gemma2 glm glm4 glm4_moe glm4v glm4v_moe glm_ocr gpt_neox helium "
     "hrm_text idefics2 idefics3 lfm2 lfm2_moe lfm2_vl minimax_m2 mixtral phi qwen2_moe qwen3_moe lm:qwen3_vl_moe "
-    "smolvlm stablelm starcoder2 aya_vision paligemma"
+    "smolvlm stablelm starcoder2 aya_vision paligemma granitemoehybrid"
 )
 # The kinds of rope scaling that the loader follows, where it passes over others in silence or gets them wrong.
 ROPE_KINDS: dict[str, tuple[str, ...]] = {
     UNSCALED: (),
     "vlm:mistral3/mistral": ("linear",),
-    "deepseek_v2 mistral_large4": ("yarn",),
-    " ".join(f"vlm:{name}" for name in QWEN_3_5.split()): ("yarn",),
-    "qwen3_5_text qwen3_5_moe_text qwen4_text qwen4_moe_text": ("yarn",),
+    f"deepseek_v2 mistral_large4 vlm:qwen3_5 vlm:qwen3_5_moe {QWEN_3_5_KIN}": ("yarn",),
     "gpt_oss vlm:llama4": ("linear", "llama3", "yarn"),
     "deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa llama4 longcat_flash": ("linear", "dynamic", "llama3", "yarn"),
+    "minicpm3": ("longrope",),
     "mellum": ("dynamic", "llama3", "yarn", "longrope"),
 }
 
-# The loader reads `rope_parameters` alone, and has defaults of its own for a config that says nothing of rope.
-READS_ROPE_PARAMETERS = f"glm_moe_dsa minimax_m3_vl ministral3 mistral4 muse_glimmer {QWEN_3_5}"
-NEEDS_ROPE_STATED = f"gpt_oss laguna minimax_m3_vl vlm:mistral3 mistral4 {QWEN_3_5}"
+# YaRN's `truncate = false` is refused but for these. mlx-vlm's Qwen3.5 follows it, and transformers too ignores it
+# where rope differs by layer. gpt-oss is published with it, and docs/architectures.md gives the error.
+MAY_BE_UNTRUNCATED = f"vlm:qwen3_5 vlm:qwen3_5_moe {QWEN_3_5_KIN} gemma3 gemma3_text olmo3 gpt_oss"
+
+# The loader reads `rope_parameters`, and not `rope_scaling`.
+READS_ROPE_PARAMETERS = f"flint glm_moe_dsa minimax_m3_vl ministral3 mistral4 muse_glimmer {QWEN_3_5}"
+# The loader has defaults of its own for a config that says nothing of rope.
+NEEDS_ROPE_STATED = f"vlm:gemma4 gpt_oss laguna minimax_m3_vl vlm:mistral3 mistral4 {QWEN_3_5}"
 
 # The loader lets every layer see the whole context, whatever `sliding_window` says.
 IGNORES_WINDOW = (

@@ -62,9 +62,9 @@ def _head_dim(reading: Reading) -> None:
 
 
 def _heads_fill_the_width(reading: Reading) -> None:
-    head, heads, width = (
-        setting(reading.text, key, int, 0) for key in ("head_dim", "num_attention_heads", "hidden_size")
-    )
+    head = setting(reading.text, "head_dim", int, 0)
+    heads = setting(reading.text, "num_attention_heads", int, 0)
+    width = setting(reading.text, "hidden_size", int, 0)
     if head and head * heads != width:
         reading.faults.append("is right only for head_dim = hidden_size / num_attention_heads")
 
@@ -94,12 +94,9 @@ def _mamba_width(reading: Reading) -> None:
     text.setdefault("intermediate_size", setting(text, "expand", int, 2) * setting(text, "hidden_size", int))
 
 
-def _dense_layers(reading: Reading) -> None:
+def _exaone_sparse_layers(reading: Reading) -> None:
     if kinds := setting(reading.text, "mlp_layer_types", list, []):
-        if reading.architecture == "exaone_moe":
-            reading.state("is_moe_layer", [kind != "dense" for kind in kinds])
-        else:
-            reading.state("first_k_dense_replace", kinds.count("dense"))
+        reading.state("is_moe_layer", [kind != "dense" for kind in kinds])
 
 
 def _exaone_pattern(reading: Reading) -> None:
@@ -164,19 +161,21 @@ def _qwen_vision_type(reading: Reading) -> None:
 def _text_at_the_top(reading: Reading) -> None:
     """The loader reads the language model's settings from the top level, where transformers 4 saved them."""
     own = ("model_type", "architectures", "dtype", "torch_dtype", "_name_or_path", "rope_parameters")
-    if reading.text is not reading.config and "rms_norm_eps" not in reading.config:
-        tied = reading.config.get(TIED) or reading.text.get(TIED, False)
-        reading.config |= {key: value for key, value in reading.text.items() if key not in own} | {TIED: tied}
+    if reading.text is reading.config or "rms_norm_eps" in reading.config:
+        return
+    tied = reading.config.get(TIED) or reading.text.get(TIED, False)
+    reading.config |= {key: value for key, value in reading.text.items() if key not in own}
+    reading.config[TIED] = tied
 
 
 MENDS: dict[str, Callable[[Reading], None]] = {
-    "exaone4 exaone_moe falcon_h1 glm4_moe glm4v_moe glm_ocr qwen3_moe solar_open": _head_dim,
+    "exaone4 exaone_moe falcon_h1 glm4_moe glm4v_moe glm_ocr qwen3_moe": _head_dim,
     "minimax_m2 minimax_m3_vl": _rotary_dim,
     "exaone": _heads_fill_the_width,
     "cohere2_moe": _cohere_routing,
     "dbrx": _dbrx_base,
     "mamba2": _mamba_width,
-    "exaone_moe minicpm5_moe": _dense_layers,
+    "exaone_moe": _exaone_sparse_layers,
     "exaone4": _exaone_pattern,
     "granitemoehybrid": _granite_layers,
     "lm:gemma4 lm:gemma4_text lm:gemma4_unified": _gemma_4_full_attention,

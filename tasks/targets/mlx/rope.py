@@ -5,7 +5,13 @@ from typing import Any
 
 from convlib.errors import ConvlibError
 from convlib.model.config import setting
-from convlib.tasks.targets.mlx.quirks import NEEDS_ROPE_STATED, READS_ROPE_PARAMETERS, ROPE_KINDS
+from convlib.tasks.targets.mlx.quirks import (
+    MAY_BE_UNTRUNCATED,
+    NEEDS_ROPE_STATED,
+    QWEN_3_5_KIN,
+    READS_ROPE_PARAMETERS,
+    ROPE_KINDS,
+)
 from convlib.tasks.targets.mlx.reading import Reading
 
 Rope = dict[str, Any]
@@ -30,7 +36,10 @@ def respell_rope(reading: Reading) -> None:
     if reading.is_among(NEEDS_ROPE_STATED) and not (ropes(reading.text) or "rope_theta" in reading.text):
         reading.faults.append("has other defaults for rope_parameters, which config.json leaves out")
     if reading.is_among(READS_ROPE_PARAMETERS):
-        _state_as_parameters(reading.text)
+        _state_as_parameters(reading)
+    is_untruncated = setting(reading.text, "rope_scaling", dict, {}).get("truncate") is False
+    if is_untruncated and not reading.is_among(MAY_BE_UNTRUNCATED):
+        reading.faults.append("ignores YaRN's truncate = false")
     followed = reading.rows(ROPE_KINDS)
     for rope in ropes(reading.text):
         kind = kind_of(rope)
@@ -45,11 +54,13 @@ def respell_rope(reading: Reading) -> None:
             _check_longrope(reading, rope)
 
 
-def _state_as_parameters(text: dict[str, Any]) -> None:
+def _state_as_parameters(reading: Reading) -> None:
     """As in transformers, a `rope_scaling` that was added by hand wins."""
+    text = reading.text
     parameters, scaling = (setting(text, key, dict, {}) for key in ("rope_parameters", "rope_scaling"))
     kind = kind_of(scaling)
-    if kind in SCALED and kind != kind_of(parameters):
+    lacks_theta = reading.is_among(QWEN_3_5_KIN) and "rope_theta" in text and not parameters
+    if lacks_theta or (kind in SCALED and kind != kind_of(parameters)):
         beside = {key: text[key] for key in ("rope_theta", "partial_rotary_factor") if key in text}
         text["rope_parameters"] = beside | parameters | scaling | {"type": kind, "rope_type": kind}
 
@@ -62,9 +73,6 @@ def _state_trained_length(text: dict[str, Any], rope: Rope, loaders_default: int
 
 
 def _respell_yarn(reading: Reading, rope: Rope) -> None:
-    # gpt-oss is published so, and docs/architectures.md gives the error.
-    if rope.get("truncate") is False and reading.architecture != "gpt_oss":
-        reading.faults.append("ignores YaRN's truncate = false")
     for key in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim"):
         if key in rope and rope[key] is None:
             del rope[key]

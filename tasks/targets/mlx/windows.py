@@ -5,13 +5,13 @@ from typing import Any
 from convlib.model.config import setting
 from convlib.tasks.targets.mlx.quirks import IGNORES_WINDOW, QWEN_3_5
 from convlib.tasks.targets.mlx.reading import Reading
-from convlib.tasks.targets.mlx.rope import kind_of, ropes
+from convlib.tasks.targets.mlx.rope import ropes
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 # These loaders take every Nth layer for one of full attention: the key for N, and its default.
 PERIODS = {
     "gemma3 gemma3_text": ("sliding_window_pattern", 6),
-    "cohere2": ("sliding_window_pattern", 4),
+    "aya_vision cohere2": ("sliding_window_pattern", 4),
     f"qwen3_next {QWEN_3_5}": ("full_attention_interval", 4),
 }
 # Language models whose window is in force only with `use_sliding_window`.
@@ -25,8 +25,8 @@ def respell_layers(reading: Reading) -> None:
             _state_period(reading, kinds, key, default)
     if reading.architecture == "llama4":
         _check_layers_without_rope(reading)
-    if reading.architecture == "flint" and "no_rope_layer_indices" not in reading.text:
-        reading.state("no_rope_layer_indices", [layer for layer, kind in enumerate(kinds) if kind == FULL], [])
+    if reading.architecture == "flint":
+        _state_layers_without_rope(reading, kinds)
     if reading.is_among(IGNORES_WINDOW) and (window := _window_in_force(reading, kinds)):
         _cap_context(reading, window)
 
@@ -44,6 +44,13 @@ def _check_layers_without_rope(reading: Reading) -> None:
     has_rope = setting(reading.text, "no_rope_layers", list, [])
     if any(bool(each) == (layer % 4 == 3) for layer, each in enumerate(has_rope)):
         reading.faults.append("ignores no_rope_layers, and leaves rope out of every fourth layer")
+
+
+def _state_layers_without_rope(reading: Reading, kinds: list[Any]) -> None:
+    if not kinds:
+        reading.faults.append("has another default for layer_types, which config.json leaves out")
+    elif "no_rope_layer_indices" not in reading.text:
+        reading.state("no_rope_layer_indices", [layer for layer, kind in enumerate(kinds) if kind == FULL], [])
 
 
 def _window_in_force(reading: Reading, kinds: list[Any]) -> int | None:
@@ -68,7 +75,7 @@ def _cap_context(reading: Reading, window: int) -> None:
     if setting(reading.text, "max_position_embeddings", int, window + 1) <= window:
         return
     # LongRoPE's magnitude depends on the length that the config declares.
-    if any(kind_of(rope) == "longrope" for rope in ropes(reading.text)):
+    if any("long_factor" in rope for rope in ropes(reading.text)):
         reading.faults.append(f"ignores sliding_window = {window}")
         return
     reading.text["max_position_embeddings"] = window
