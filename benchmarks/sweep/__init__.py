@@ -1,1 +1,1 @@
-"""Every architecture of mlx-lm and mlx-vlm, converted by convlib and by upstream: `python -m benchmarks.sweep`."""
+"""Every architecture of mlx-lm and mlx-vlm, against upstream's tensors and against transformers' logits."""

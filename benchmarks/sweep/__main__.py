@@ -19,6 +19,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.sweep.logits import Findings, compare
+from benchmarks.sweep.logits_report import unexplained
 from benchmarks.sweep.reference import Reference, tiny_config
 from benchmarks.sweep.report import page
 from benchmarks.sweep.trial import Outcome, trial
@@ -121,8 +122,9 @@ def main() -> int:
         updated = results(flags.sweep) | {case: found}
         lines = (f"{json.dumps(name)}: {json.dumps(result)}" for name, result in sorted(updated.items()))
         RESULTS[flags.sweep].write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    PAGE.write_text(page(results("bytes")))
-    return any(result["verdict"] == "different" for result in results("bytes").values())
+    PAGE.write_text(page(results("bytes"), results("logits")))
+    is_different = any(result["verdict"] == "different" for result in results("bytes").values())
+    return is_different or bool(unexplained(results("logits")))
 
 
 if __name__ == "__main__":

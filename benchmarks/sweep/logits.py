@@ -6,7 +6,6 @@ real loader reads the result.
 """
 
 import json
-import math
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -37,10 +36,6 @@ REARRANGED = ("gpt2", "gpt_oss", "qwen3_vl_moe", *HAVE_INNER_TOWER)
 DEFAULTS, IMAGE, TOGETHER = "defaults", "an image", "all together"
 
 
-class Misread(Exception):
-    """The target would refuse this config."""
-
-
 @dataclass
 class Findings:
     """The name of each case, under what came of it."""
@@ -53,7 +48,7 @@ class Findings:
     """These agree up to the shorter context that the output declares."""
     refused: dict[str, str] = field(default_factory=dict)
     needless: dict[str, str] = field(default_factory=dict)
-    """These are refused, though transformers ignores the change too."""
+    """These are refused, though they would agree."""
     differs: dict[str, float | str] = field(default_factory=dict)
     """The distance, or why the output does not run."""
 
@@ -120,31 +115,24 @@ class Sweep:
             # transformers builds such a model, but cannot run or save it.
             self.findings.untried = one_line(error) if name == DEFAULTS else ""
             return
-        is_idle = unmoved is not None and distance(expected, unmoved) < VISIBLE
         try:
             output = self._converted(reference) if converted else self._respelt(reference)
             model = load_strictly(self.loader, output)
-        except Misread as error:
-            is_needless = unmoved is not None and distance(expected, unmoved) == 0
-            (self.findings.needless if is_needless else self.findings.refused)[name] = str(error)
-            return
         except Exception as error:
             # Whatever the loader raises, the tracer hears first.
             refused = isinstance(error, ConvlibError) or not converted
             (self.findings.refused if refused else self.findings.differs)[name] = one_line(error)
             return
-        try:
-            found = _mlx_lm_logits(model[0], inputs) if self.loader == "mlx-lm" else _mlx_vlm_logits(model, inputs)
-        except Exception as error:
-            self.findings.differs[name] = one_line(error)
-            return
         cap = _cap(reference.config, json.loads((output / "config.json").read_text()))
-        gap = distance(found[:cap], expected[:cap]) if found.shape == expected.shape else math.inf
-        if gap > TOLERANCE:
-            self.findings.differs[name] = round(gap, 3) if math.isfinite(gap) else "its logits have another shape"
+        gap = _gap(model, inputs, expected[:cap])
+        agrees = isinstance(gap, float) and gap <= TOLERANCE
+        if faults := respell(reference.config, self.loader).faults:
+            (self.findings.needless if agrees else self.findings.refused)[name] = faults[0]
+        elif not agrees:
+            self.findings.differs[name] = gap
         elif cap is not None and cap < len(expected):
             self.findings.capped.append(name)
-        elif is_idle:
+        elif unmoved is not None and distance(expected, unmoved) < VISIBLE:
             self.findings.idle.append(name)
         else:
             self.findings.agrees.append(name)
@@ -168,8 +156,6 @@ class Sweep:
 
     def _respelt(self, reference: Reference) -> Path:
         reading = respell(reference.config, self.loader)
-        if reading.faults:
-            raise Misread(reading.faults[0])
         folder = self._source(reference)
         if reading.architecture in REARRANGED:
             folder = folder.with_suffix(".converted")
@@ -188,6 +174,18 @@ def _built(base: dict[str, Any], *chosen: Move) -> Reference | None:
 def _cap(source: dict[str, Any], output: dict[str, Any]) -> int | None:
     before, after = (text_config(config).get("max_position_embeddings") for config in (source, output))
     return after if before and after and after < before else None
+
+
+def _gap(model: Any, inputs: Inputs, expected: np.ndarray) -> float | str:
+    """The distance over the positions that are expected, or why there is none."""
+    try:
+        # mlx-lm's loader returns the config too.
+        found = _mlx_lm_logits(model[0], inputs) if isinstance(model, tuple) else _mlx_vlm_logits(model, inputs)
+    except Exception as error:
+        return one_line(error)
+    if len(found) != inputs["tokens"].size or not np.isfinite(found).all():
+        return "no finite logits for each token"
+    return round(distance(found[: len(expected)], expected), 4)
 
 
 def _mlx_lm_logits(model: Any, inputs: Inputs) -> np.ndarray:

@@ -31,7 +31,7 @@ VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n_groups", "mamba_n_groups", "num_kv_shared_layers"), (2,)),
     "head_dim": (64,),
     "num_key_value_heads": (1, 2),
-    "q_lora_rank": (None,),
+    **dict.fromkeys(("q_lora_rank", "position_embedding_type"), (None,)),
     "mlp_only_layers": ([1],),
     "time_step_limit": ([0.1, 0.5],),
     "scoring_func": ("softmax", "sigmoid"),
@@ -76,7 +76,7 @@ def moves(config: Config) -> dict[str, Move]:
 def omissions(config: Config) -> dict[str, Move]:
     """Each setting left out, so that each side takes its own default. Sizes stay, since the weights have them."""
     keys = [key for key in config if key not in SMALL and not IDLE.search(key) and key != "model_type"]
-    found = {}
+    found: dict[str, Move] = {}
     for key in keys:
         if key in ("text_config", "vision_config") and isinstance(config[key], dict):
             found |= {f"{key}.{name}": move.under(key) for name, move in omissions(config[key]).items()}
@@ -169,7 +169,10 @@ def _rope_kinds(config: Config, parameters: Config, *layer_type: str) -> Iterato
     length = "original_max_position_embeddings"
     yarn = plain | {"rope_type": "yarn", "factor": 4.0, length: 128}
     yield "linear", move(plain | {"rope_type": "linear", "factor": 4.0})
-    yield "dynamic", move(plain | {"rope_type": "dynamic", "factor": 4.0}, max_position_embeddings=SHORTER)
+    yield (
+        "dynamic",
+        move(plain | {"rope_type": "dynamic", "factor": 4.0}, max_position_embeddings=SHORTER, max_seq_len=SHORTER),
+    )
     bands = {"low_freq_factor": 2.0, "high_freq_factor": 6.0}
     yield "llama3", move(yarn | bands | {"rope_type": "llama3"})
     yield "yarn", move(yarn)
@@ -184,6 +187,9 @@ def _rope_kinds(config: Config, parameters: Config, *layer_type: str) -> Iterato
     pairs = range(int(width * parameters.get("partial_rotary_factor", 1.0)) // 2)
     factors = {"short_factor": [1 + pair / 16 for pair in pairs], "long_factor": [1.0 + pair for pair in pairs]}
     longrope = plain | factors | {"rope_type": "longrope", length: SHORTER}
-    yield "longrope", move(longrope, **{length: SHORTER})
-    yield "longrope, attention_factor", move(longrope | {"attention_factor": 1.1}, **{length: SHORTER})
-    yield "longrope, short prompt", move(longrope | {length: LONGER}, **{length: LONGER})
+    yield "longrope", move(longrope, original_max_position_embeddings=SHORTER)
+    yield (
+        "longrope, attention_factor",
+        move(longrope | {"attention_factor": 1.1}, original_max_position_embeddings=SHORTER),
+    )
+    yield "longrope, short prompt", move(longrope | {length: LONGER}, original_max_position_embeddings=LONGER)

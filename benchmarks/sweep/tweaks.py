@@ -115,7 +115,7 @@ NESTED_ONLY = dict.fromkeys((*WIDTHS, "vocab_size"), ...)
 HALF_ROTARY = {"rope_parameters": {"partial_rotary_factor": 0.5, "mrope_section": [2, 3, 3]}}
 SIX_LAYERS = {"num_hidden_layers": 6, "layer_types": ...}
 # With few heads, the indexer scores many positions as 0, and each side breaks the ties in its own way.
-MANY_INDEX_HEADS = {"index_n_heads": 32}
+MANY_INDEX_HEADS = {"index_n_heads": 64}
 # On top of those, what a forward pass needs, and without the keys that transformers 5 does not save.
 TO_RUN: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), NESTED_ONLY),
@@ -135,6 +135,7 @@ TO_RUN: dict[str, dict[str, Any]] = {
     "glm": {"partial_rotary_factor": 1.0, "rope_parameters": {"partial_rotary_factor": 1.0}},
     "glm4v": {"text_config": HALF_ROTARY},
     "glm4v_moe": {"text_config": HALF_ROTARY},
+    "granitemoehybrid": {"position_embedding_type": "rope"},
     "hrm_text": {"num_layers_per_stack": 2, "num_hidden_layers": 16},
     "jamba": {"num_experts": 1, "num_experts_per_tok": 1},
     "minimax_m3_vl": {"text_config": {"rope_parameters": {"partial_rotary_factor": 0.5}}},

@@ -9,6 +9,7 @@ from ml_dtypes import float8_e4m3fn
 
 from benchmarks.checkpoints import write_checkpoint
 from benchmarks.sweep.compare import convert_upstream, differences, load_strictly
+from benchmarks.sweep.logits_report import unexplained
 from benchmarks.sweep.report import page
 from convlib import ConvlibError
 from convlib.tasks import convert
@@ -117,5 +118,7 @@ def test_the_page_lists_the_results_of_the_sweep():
     def without_versions(text):
         return [line for line in text.splitlines() if "last with" not in line]
 
-    results = json.loads((ROOT / "benchmarks" / "sweep" / "results.json").read_text())
-    assert without_versions((ROOT / "docs" / "architectures.md").read_text()) == without_versions(page(results))
+    folder = ROOT / "benchmarks" / "sweep"
+    results, logits = (json.loads((folder / name).read_text()) for name in ("results.json", "logits.json"))
+    assert without_versions((ROOT / "docs" / "architectures.md").read_text()) == without_versions(page(results, logits))
+    assert unexplained(logits) == []
