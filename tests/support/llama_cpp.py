@@ -18,8 +18,12 @@ EXACT = ("-t", "1", "-c", "512", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--
 
 
 def run(program, *arguments, text=""):
-    done = subprocess.run([need_llama(program), *map(str, arguments)], input=text.encode(), capture_output=True)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    # llama-embedding prints from a thread that it does not wait for, so on a busy machine it may print nothing.
+    for _ in range(5 if program == "llama-embedding" else 1):
+        done = subprocess.run([need_llama(program), *map(str, arguments)], input=text.encode(), capture_output=True)
+        assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+        if done.stdout.strip():
+            break
     return done.stdout.decode(errors="replace")
 
 

@@ -89,7 +89,7 @@ def test_a_head_that_mlx_lm_cannot_hold_is_refused(tmp_path, monkeypatch):
     update(source / "config.json", tie_word_embeddings=True)
     # With this config, Llama's loader stands in for those that drop a head whatever they are told.
     monkeypatch.setattr(
-        "convlib.tasks.targets.mlx.with_classic_rope", lambda config: config | {"tie_word_embeddings": True}
+        "convlib.tasks.targets.mlx.respelling.with_classic_rope", lambda config: config | {"tie_word_embeddings": True}
     )
     with pytest.raises(ConvlibError, match=r"lm_head\.weight differs from the embedding"):
         convert(source, output=tmp_path / "out")

@@ -37,6 +37,7 @@ class GgufOptions(Quantizing, frozen=True, kw_only=True):
     file_name: Annotated[str | None, Meta(description="the file's name; {ftype} stands for the preset")] = None
     converter: Annotated[Path | None, Meta(description="a llama.cpp checkout, whose converter will be run")] = None
     mmproj: Annotated[bool, Meta(description="write the projector of a model that sees or hears")] = True
+    inexact: Annotated[bool, Meta(description="accept a reranker whose scores llama.cpp cannot give")] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,6 +122,11 @@ def _traced_plan(model: Model, name: str, options: GgufOptions) -> Plan | Awaiti
 
     def planned(converted: traced.Converted) -> Plan:
         assert converted.model
+        if traced.scores_by_token_types(converted.model) and not options.inexact:
+            raise ConvlibError(
+                f"llama.cpp gives a passage the token type of the query, so {name} would give other scores than in "
+                "transformers. Choose another target, or set inexact to accept that."
+            )
         quantized = quantize_file(converted.model, options)
         if quantized.preset == COPY:
             quantized = replace(quantized, preset=converted.float_type)

@@ -10,12 +10,20 @@ from convlib.model.llama_cpp import GEMMA_PERIOD
 from convlib.tasks.targets.gguf import layers
 from convlib.tasks.targets.gguf.checkpoint import Scope, Weights
 from convlib.tasks.targets.gguf.rope import ORIGINAL, original_context, rope_kind, rotated_dims
-from convlib.tasks.targets.gguf.settings import Settings, Sizes, count, positive, read_sizes, unsupported
+from convlib.tasks.targets.gguf.settings import (
+    SLIDING,
+    Settings,
+    Sizes,
+    count,
+    positive,
+    read_sizes,
+    unsupported,
+    within_window,
+)
 from convlib.tensor.base import Tensor
 
 ANY_ROPE = ("dynamic", "linear", "yarn")
 SILU = {"hidden_act": "silu"}
-SLIDING = "sliding_attention"
 QWEN_FULL_LAYERS = 28
 
 
@@ -38,13 +46,7 @@ class Architecture:
 
 
 def _context_within_window(sizes: Sizes) -> Settings:
-    """llama.cpp ignores the window of these architectures, so the file declares the context that fits into it."""
-    window = setting(sizes.config, "sliding_window", int, 0)
-    kinds = setting(sizes.config, "layer_types", list, [SLIDING])
-    if not 0 < window < sizes.context or SLIDING not in kinds:
-        return Settings()
-    note = f"The file declares a context of {window:,} tokens, since llama.cpp lacks this model's sliding window."
-    return Settings({"context_length": u32(window)}, notes=(note,))
+    return within_window(sizes.config, sizes.context)
 
 
 def _llama(sizes: Sizes) -> Settings:

@@ -9,6 +9,8 @@ from convlib.model.config import Config, setting
 from convlib.model.layout import Widths
 from convlib.tensor.base import Tensor
 
+SLIDING = "sliding_attention"
+
 
 @dataclass(frozen=True)
 class Sizes(Widths):
@@ -31,6 +33,16 @@ class Settings:
 
     def __or__(self, other: "Settings") -> "Settings":
         return Settings(self.keys | other.keys, self.tensors | other.tensors, self.notes + other.notes)
+
+
+def within_window(config: Config, context: int) -> Settings:
+    """Where llama.cpp ignores a sliding window, the file declares the context that fits into it."""
+    window = setting(config, "sliding_window", int, 0)
+    kinds = setting(config, "layer_types", list, [SLIDING])
+    if not 0 < window < context or SLIDING not in kinds:
+        return Settings()
+    note = f"The file declares a context of {window:,} tokens, since llama.cpp lacks this model's sliding window."
+    return Settings({"context_length": u32(window)}, notes=(note,))
 
 
 def count(config: Config, key: str, default: int | None = None) -> int:

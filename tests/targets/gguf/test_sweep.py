@@ -24,6 +24,8 @@ REFUSED = {
 # transformers takes no notice of these, at least in some architectures.
 IDLE = re.compile(
     r"partial$|^use_sliding_window$|text_config\.(final_logit_softcapping|tie_word_embeddings)$|^hidden_act$"
+    # All of Qwen's layers are of one type, so another order changes nothing.
+    "|^layer_types$"
 )
 # Their layers are those of llama and gemma3_text, which meet every kind of rope.
 FEWER_ROPES = ("mistral", "mixtral", "gemma3")

@@ -39,6 +39,7 @@ DREAM = {
     "architectures": ["DreamModel"],
     "auto_map": {"AutoConfig": "own.Config"},
     "vocab_size": 512,
+    "sliding_window": 48,
     "unseen": uuid.uuid4().hex,
 }
 OWN_CODE = """
@@ -99,6 +100,7 @@ def test_keys_are_corrected_and_hold_no_path(dream):
     keys = values(only_file(built))
     assert only_file(built).name == "tiny-Q8_0.gguf"
     assert (keys["general.architecture"], keys["general.name"]) == ("dream", "tiny")
+    assert keys["dream.context_length"] == DREAM["sliding_window"]
     assert keys["tokenizer.ggml.pre"] == "qwen2"
     assert keys["tokenizer.chat_template"] == "{{ messages[0]['content'] }}"
     assert keys["general.sampling.penalty_repeat"] == 1.5

@@ -27,7 +27,7 @@ from convlib.tasks.targets.gguf.requantizing import Contents
 from convlib.tasks.targets.gguf.settings import unsupported
 from convlib.tasks.targets.gguf.splits import safe_name
 from convlib.tasks.targets.gguf.traced.asking import PACKAGES, Asking, Trace
-from convlib.tasks.targets.gguf.traced.corrections import corrected, file_keys
+from convlib.tasks.targets.gguf.traced.corrections import context_within_window, corrected, file_keys
 from convlib.tasks.targets.gguf.traced.showing import shown_tensors
 from convlib.tensor.base import Tensor
 from convlib.tensor.dtypes import FLOATS
@@ -53,6 +53,7 @@ class Converted:
     """The digest of its code."""
     memory: int
     """What tracing took, if it was done in this run."""
+    notes: tuple[str, ...] = ()
 
 
 def find_converter(named: Path | None) -> Checkout | None:
@@ -94,8 +95,9 @@ def completed(plan: Plan, converted: Converted, name: str) -> Plan:
     notes = list(plan.notes)
     if converted.unused:
         notes.append(f"Left out, as llama.cpp's converter has no use for them: {_by_module(converted.unused)}.")
-    if converted.model and _scores_by_token_types(converted.model):
+    if converted.model and scores_by_token_types(converted.model):
         notes.append("llama.cpp gives a passage the token type of the query, so its scores differ from transformers'.")
+    notes += converted.notes
     if converted.memory > DEFAULT_MEMORY:
         notes.append(f"Tracing the converter took {converted.memory // MIB:,} MiB. Later builds use the same trace.")
     plan = replace(plan, notes=notes, provenance={**plan.provenance, "converter": converted.converter})
@@ -109,7 +111,7 @@ def completed(plan: Plan, converted: Converted, name: str) -> Plan:
     )
 
 
-def _scores_by_token_types(contents: Contents) -> bool:
+def scores_by_token_types(contents: Contents) -> bool:
     types = contents.tensors.get("token_types.weight")
     return "cls.weight" in contents.tensors and types is not None and math.prod(types.shape[:-1]) > 1
 
@@ -137,9 +139,12 @@ def _converted(
         return Converted(None, projector, float_type, list(filter(in_other_tower, names)), digest, trace.memory)
     keys = corrected(file_keys(reply.model, name), model)
     written = {file.rpartition("/")[0] for file, _ in places} - {file.rpartition("/")[0] for file, _ in unused}
-    keys |= pooling_keys(model.files, keys["general.architecture"].decode(), written)
+    architecture = keys["general.architecture"].decode()
+    keys |= pooling_keys(model.files, architecture, written)
+    capped = context_within_window(keys, model.config)
+    keys |= {f"{architecture}.{key}": value for key, value in capped.keys.items()}
     contents = _contents(reply.model, keys, trace.outputs, places)
-    converted = Converted(contents, projector, float_type, names, digest, trace.memory)
+    converted = Converted(contents, projector, float_type, names, digest, trace.memory, capped.notes)
     return after(_check_head(model, contents, names), lambda _: converted)
 
 

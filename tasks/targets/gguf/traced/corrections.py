@@ -12,11 +12,12 @@ from convlib.formats.gguf import Metadata, Value, array, string
 from convlib.formats.gguf.sampling import GENERATION, sampling_keys
 from convlib.formats.gguf.values import KINDS
 from convlib.model import Model
-from convlib.model.config import text_config
+from convlib.model.config import Config, text_config
 from convlib.model.tokenizer_json import TokenizerJson, read_tokenizer
 from convlib.model.tokenizer_splitting import splitting_name
 from convlib.model.tying import predicts_tokens
 from convlib.tasks.targets.gguf.added_tokens import SETTINGS, listed_tokens
+from convlib.tasks.targets.gguf.settings import Settings, within_window
 from convlib.tasks.targets.gguf.special_tokens import listed_ids, stop_keys
 from convlib.tasks.targets.gguf.tokens import class_splitting
 from convlib.tasks.targets.gguf.traced.showing import folder_key
@@ -62,6 +63,18 @@ def _strips_like_phi3(keys: Metadata, model: Model) -> bool:
         with suppress(ConvlibError):
             return read_vocabulary(model, keys[f"{TOKENIZER}tokens"].items[1]).strips_like_phi3
     return False
+
+
+def context_within_window(keys: Metadata, config: Config) -> Settings:
+    """For a window that transformers applies, and of which the converter records nothing."""
+    text = text_config(config)
+    context = keys.get(f"{keys['general.architecture'].decode()}.context_length")
+    family = str(text.get("model_type"))
+    is_applied = family != "llama" and text.get("use_sliding_window", not family.startswith(("qwen", "smollm")))
+    is_recorded = any("sliding_window" in key for key in keys)
+    if not context or is_recorded or not is_applied or not isinstance(text.get("sliding_window"), int):
+        return Settings()
+    return within_window(text, context.decode())
 
 
 def _vocabulary_changes(keys: Metadata, model: Model) -> dict[str, Value]:
