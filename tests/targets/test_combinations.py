@@ -91,7 +91,7 @@ def test_a_head_that_mlx_lm_cannot_hold_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "convlib.tasks.targets.mlx.respelling.with_classic_rope", lambda config: config | {"tie_word_embeddings": True}
     )
-    with pytest.raises(ConvlibError, match=r"lm_head\.weight differs from the embedding"):
+    with pytest.raises(ConvlibError, match=r"in place of lm_head\.weight, and the two differ"):
         convert(source, output=tmp_path / "out")
 
 
