@@ -22,12 +22,8 @@ KNOWN_DIFFERENCES = {
         "The cause was not traced"
     ),
     r"mlx-lm/recurrent_gemma: defaults": "RecurrentGemma. The cause was not traced",
-    r"mlx-vlm/mllama: defaults": "Llama 3.2 Vision without an image. Only transformers then skips cross-attention",
     r"mlx-vlm/llama4: an image": "Llama 4 with an image. mlx-vlm's tower has a rough approximation of GELU",
-    r"mlx-vlm/glm4v(_moe)?: an image": "GLM-4V with an image. mlx-vlm's interpolation of positions is not bicubic",
-    r"mlx-vlm/(idefics2|mistral_large4|qwen4_exp): an image": (
-        "`idefics2`, `mistral_large4` and `qwen4_exp` with an image. The causes were not traced"
-    ),
+    r"mlx-vlm/qwen4_exp: an image": "`qwen4_exp` with an image. The cause was not traced",
     r"mlx-vlm/llava_next: an image": "LLaVA-NeXT with an image. mlx-vlm lays out the image's tokens in its own way",
     r"mlx-vlm/mistral3: vision_config.hidden_act left out": (
         "Pixtral's tower with `hidden_act: gelu`, which is transformers' default. mlx-vlm always takes SiLU"
@@ -118,7 +114,8 @@ With an image too:
 ### Refused at their defaults
 
 Most of these loaders read only the names or keys of the model's first publication, and not those that transformers
-saves. `benchmarks/sweep/logits.json` has each reason.
+saves. `glm4v`, `glm4v_moe`, `idefics2` and `mistral_large4` are 21% to 64% off with an image, and `mllama` is 100% off
+without one; `inexact` converts these five. `benchmarks/sweep/logits.json` has each reason.
 
 {listed(having("refused at its defaults"))}
 

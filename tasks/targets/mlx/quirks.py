@@ -131,6 +131,13 @@ ASSUMED: dict[str, dict[str, tuple[Any, ...]]] = {
     f"glm5_next vlm:qwen2_5_vl {QWEN_VISION}": {"vision.rope_theta": (10000.0,)},
 }
 
+# Whatever the config says, the loader's logits are a fifth or more away from transformers'.
+DIFFERENT = {
+    "vlm:glm4v vlm:glm4v_moe": "interpolates an image's positions in its own way",
+    "vlm:idefics2 vlm:mistral_large4": "gives other logits for an image",
+    "vlm:mllama": "does not skip cross-attention when there is no image",
+}
+
 UNSCALED = (
     "cohere cohere2 cohere2_moe dbrx ernie4_5 gemma gemma2 glm glm4 glm4_moe glm4v glm4v_moe glm_ocr gpt_neox helium "
     "hrm_text idefics2 idefics3 lfm2 lfm2_moe lfm2_vl minimax_m2 mixtral phi qwen2_moe qwen3_moe lm:qwen3_vl_moe "

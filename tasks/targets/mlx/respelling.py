@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 from convlib.model.config import TIED, Config, setting, with_classic_rope
-from convlib.tasks.targets.mlx.quirks import ASSUMED, DEFAULTS, SYNONYMS
+from convlib.tasks.targets.mlx.quirks import ASSUMED, DEFAULTS, DIFFERENT, SYNONYMS
 from convlib.tasks.targets.mlx.reading import Reading
 from convlib.tasks.targets.mlx.rope import kind_of, respell_rope
 from convlib.tasks.targets.mlx.windows import FULL, SLIDING, respell_layers
@@ -19,6 +19,7 @@ def respell(config: Config, loader: str) -> Reading:
     _fill_defaults(reading)
     _add_synonyms(reading)
     _check_assumptions(reading)
+    reading.faults += reading.rows(DIFFERENT)
     respell_rope(reading)
     respell_layers(reading)
     for mend in reading.rows(MENDS):

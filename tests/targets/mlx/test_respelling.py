@@ -206,3 +206,7 @@ def test_vision_is_dropped_only_at_the_users_word(tmp_path):
         convert(source, output=tmp_path / "out")
     convert(source, output=tmp_path / "out", loader="mlx-lm")
     assert len(load_weights(tmp_path / "out")) == len(shapes)
+
+
+def test_a_loader_that_differs_whatever_the_config_says_is_a_fault():
+    assert "cross-attention" in respell({"model_type": "mllama"}, "mlx-vlm").faults[0]
