@@ -76,6 +76,12 @@ class TokenizerJson:
         """Whether text is spelt in GPT-2's alphabet of bytes before it is looked up."""
         return any(rule.get("type") == "ByteLevel" for rule in self.pre_tokenizers)
 
+    def count_starting(self, letter: str) -> int:
+        """About how many tokens start with a letter. It is counted in the text, since decoding takes long."""
+        spellings = {json.dumps(letter, ensure_ascii=escaped)[:-1] for escaped in (False, True)}
+        text = bytes(self.model.vocab)
+        return sum(text.count(spelling.encode()) for spelling in spellings)
+
     def merge_lines(self) -> Iterator[str]:
         """Each merge as "left right", whichever way the file stores it."""
         for merge in self.merges():

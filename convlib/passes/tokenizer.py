@@ -37,7 +37,7 @@ def look_up(question: object, answer: Callable[..., Any], *files: SourceFile) ->
 
 def _misfit(tokenizer: TokenizerJson) -> str | None:
     stages = {"splits": [*tokenizer.normalizers, *tokenizer.pre_tokenizers], "decodes": tokenizer.decoders}
-    counts = {space: sum(token.startswith(space) for token in tokenizer.vocab) for space in STYLES}
+    counts = {space: tokenizer.count_starting(space) for space in STYLES}
     spelt = max(counts, key=counts.__getitem__)
     for verb, rules in stages.items():
         spaces = _spaces(rules)
