@@ -66,6 +66,8 @@ def test_an_adapter_takes_the_converters_flags(tmp_path):
     save_adapter(tmp_path / "adapter", lora_pairs(llama_shapes(llama_config(**WIDTHS))))
     assert run("gguf-lora --adapter adapter --outfile out/x.gguf --outtype bf16") == 0
     assert set(types_in("out/x.gguf").values()) == {"BF16"}
+    assert run("gguf-lora --adapter adapter --outfile beside.gguf") == 0
+    assert set(types_in("beside.gguf").values()) == {"F32"}
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ def with_adapters_settings(model: Model, adapter: Model) -> Model:
         raise _another_model("model_type", trained["model_type"], base.get("model_type"))
     changes = _differences(base, trained)
     for key, value in changes.items():
-        if SIZES.fullmatch(key):
+        # A GGUF may have Gemma's scale folded into its weights, and does not say so.
+        if SIZES.fullmatch(key) or (model.gguf and key == "query_pre_attn_scalar"):
             raise _another_model(key, value, base[key])
     _check_other_towers(model.config, adapter.config)
     changed = list(changes)

@@ -93,6 +93,7 @@ class GgufLora(Target):
             usage=usage,
             claims=own_files(stem),
             siblings=["*.gguf", "*.jinja"],
+            may_join_source=bool(options.file_name),
         )
 
 

@@ -2,12 +2,14 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 
 from convlib.errors import ConvlibError
 from convlib.model import Model, Origin
 from convlib.passes.adapters.settings import with_adapters_settings
+from convlib.sources.location import Location, open_model
 from convlib.tasks import convert
 from tests.support.adapters import lora_pairs, save_adapter
 from tests.support.llama_cpp import only_file
@@ -84,3 +86,11 @@ def test_mistrals_config_fits_its_gguf(tmp_path):
     (adapter / "config.json").write_text(json.dumps(llama_config(model_type="mistral")))
     convert(only_file(tmp_path / "gguf"), output=tmp_path / "restored", **keys)
     assert not differing(load_weights(tmp_path / "restored"), load_weights(tmp_path / "direct"))
+
+
+def test_a_query_scale_is_not_applied_to_a_gguf_that_may_hold_it_already(tmp_path):
+    make_llama(tmp_path / "base")
+    convert(tmp_path / "base", "gguf", output=tmp_path / "gguf")
+    model = replace(open_model(Location(only_file(tmp_path / "gguf"))), config={"query_pre_attn_scalar": 16})
+    with pytest.raises(ConvlibError, match="query_pre_attn_scalar = 24"):
+        with_adapters_settings(model, replace(model, config={"query_pre_attn_scalar": 24}))
