@@ -4,7 +4,9 @@ test_converter_sweep.py compares the bytes with upstream's.
 """
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 import uuid
 
@@ -83,14 +85,13 @@ def dream(tmp_path_factory):
     return root / "tiny"
 
 
-def test_a_models_own_code_never_runs(dream, tmp_path, monkeypatch):
+def test_a_models_own_code_never_runs(dream, tmp_path):
     mark = dream.parent / "mark"
     assert not mark.exists()
     # The converter's own call would have left the mark.
-    transformers = need_module("transformers")
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    transformers.AutoTokenizer.from_pretrained(dream, trust_remote_code=True)
+    # It runs in a process of its own, since it changes transformers' classes for good.
+    load = f"import transformers; transformers.AutoTokenizer.from_pretrained({str(dream)!r}, trust_remote_code=True)"
+    subprocess.run([sys.executable, "-c", load], env={**os.environ, "HF_MODULES_CACHE": str(tmp_path)}, check=True)
     assert mark.exists()
     mark.unlink()
 
