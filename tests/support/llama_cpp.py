@@ -18,13 +18,13 @@ EXACT = ("-t", "1", "-c", "512", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--
 
 
 def run(program, *arguments, text=""):
-    # llama-embedding prints from a thread that it does not wait for, so on a busy machine it may print nothing.
-    for _ in range(5 if program == "llama-embedding" else 1):
+    def once():
         done = subprocess.run([need_llama(program), *map(str, arguments)], input=text.encode(), capture_output=True)
         assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
-        if done.stdout.strip():
-            break
-    return done.stdout.decode(errors="replace")
+        return done.stdout.decode(errors="replace")
+
+    # llama-embedding prints from a thread that it does not wait for, so on a busy machine its output may be cut short.
+    return max((once() for _ in range(6 if program == "llama-embedding" else 1)), key=len)
 
 
 def only_file(folder):
