@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from convlib.artifact import Plan
 from convlib.engine import guards, provenance
-from convlib.engine.memory import MIB
-from convlib.errors import ConvlibError
+from convlib.engine.memory import needs_cap
 from convlib.model import Model
 from convlib.passes.decode import unpack
 from convlib.passes.tokenizer import check_tokenizer
@@ -113,9 +112,9 @@ def _planned(variant: Variant, model: Model) -> Planned | Awaiting[Planned]:
 
     # Nobody asked for the default cap, so planning may pass it.
     if "memory" in variant.bases:
-        needed = -(-variant.target.planning_memory(model, variant.options) // MIB)
-        if needed * MIB > variant.settings.memory:
-            raise ConvlibError(f"Planning {variant.name} needs more memory. Set memory to {needed}M or more.")
+        needed = variant.target.planning_memory(model, variant.options)
+        if needed > variant.settings.memory:
+            raise needs_cap(f"Planning {variant.name} needs more memory", needed)
     return after(variant.target.plan(model, variant.options), with_checks)
 
 

@@ -7,13 +7,13 @@ import os
 from pathlib import Path, PurePosixPath
 
 from convlib.errors import ConvlibError
+from convlib.tracer.checkouts import SCRIPT
 
 PACKAGE = "llama-cpp-python"
 VERSION = "0.3.38"
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 COMMIT = "f5e6915c2"
 
-SCRIPT = "convert_hf_to_gguf.py"
 # What the converter imports or opens, and the licences.
 KEPT = (
     SCRIPT,

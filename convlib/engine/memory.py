@@ -11,7 +11,7 @@ from convlib.steps import Computation
 
 MIB = 1 << 20
 DEFAULT_MEMORY = 512 * MIB
-# Python, the plan, Numba with its kernels, and read-ahead.
+# Python, the plan, the process that compiles kernels, and read-ahead.
 RESERVED = 320 * MIB
 ORDINARY_PLAN = 32 * MIB
 # Python, loaded kernels and a few tiles.
@@ -46,8 +46,11 @@ def beside_plan(memory: int, plan: int) -> int:
 
 
 def too_large(fault: str, size: int) -> ConvlibError:
-    needed = -(-(size + RESERVED) // MIB)
-    return ConvlibError(f"{fault}. Set memory to {needed}M or more.")
+    return needs_cap(fault, size + RESERVED)
+
+
+def needs_cap(fault: str, cap: int) -> ConvlibError:
+    return ConvlibError(f"{fault}. Set memory to {-(-cap // MIB)}M or more.")
 
 
 def step_memory(step: Computation, budget: int) -> int:
